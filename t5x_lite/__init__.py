@@ -1,0 +1,30 @@
+"""Transformers, BERT and T5 in JAX, from one CPU to a TPU pod."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from t5x_lite.api.evaluate import evaluate
+    from t5x_lite.api.export import export
+    from t5x_lite.api.model import load
+    from t5x_lite.api.train import train
+    from t5x_lite.config import get_config
+    from t5x_lite.errors import UserError
+
+__all__ = ["UserError", "evaluate", "export", "get_config", "load", "train"]
+
+_HOMES = {
+    "UserError": "errors",
+    "evaluate": "api.evaluate",
+    "export": "api.export",
+    "get_config": "config",
+    "load": "api.model",
+    "train": "api.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # JAX takes seconds to import, so it waits until one of these names is used.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from t5x_lite.cli.main import entry
+
+entry()

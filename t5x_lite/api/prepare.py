@@ -1,0 +1,23 @@
+"""Building a run's vocabulary and token store without training, and looking at them."""
+
+from typing import Any
+
+from t5x_lite import config as configs
+from t5x_lite import tasks
+from t5x_lite.api.logs import show_logs
+from t5x_lite.tasks import datasets, setup
+
+
+def prepare(config: configs.Config | str) -> tuple[dict[str, Any], list[str]]:
+    """Statistics of the data, and the first batch as text. Touches no accelerator."""
+    show_logs()
+    config = configs.load(config)
+    task = tasks.find(config.task)(config, setup.describe(config), "cpu")
+    data = datasets.TrainingData(task)
+    schedule = data.schedule()
+    report = {"vocabulary": task.shape.vocab_size, **data.report(schedule)}
+    if task.model.labels:
+        report["labels"] = list(task.model.labels)
+    for group in datasets.sets_to_score(task, data):
+        report |= {f"{each.name}: examples": len(each.store) for each in group}
+    return report, task.show(task.batch(data.store, schedule.rows(0)))

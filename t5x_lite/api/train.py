@@ -1,0 +1,75 @@
+"""Training: from a config to a scored work directory."""
+
+import dataclasses
+import logging
+
+import jax
+
+from t5x_lite import artifacts, files, hosts, sharding, tasks
+from t5x_lite import config as configs
+from t5x_lite.api import runtime
+from t5x_lite.artifacts import checkpoints, native
+from t5x_lite.tasks import datasets, parameters, setup
+from t5x_lite.tasks.runner import Runner
+from t5x_lite.training import loop, scoring
+from t5x_lite.training import workdir as workdirs
+from t5x_lite.training.signals import StopRequest
+from t5x_lite.training.step import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(config: configs.Config | str, workdir: files.PathLike | None = None) -> scoring.Results:
+    """Trains, or resumes, and returns the scores that it writes to `results.json`.
+
+    `config` is a config, a recipe's name or a recipe's file.
+    """
+    config = configs.load(config)
+    folder = files.path(workdir or workdirs.default(config))
+    mesh = runtime.start(config)
+    shards, kind = sharding.row_shards(mesh), tasks.find(config.task)
+    datasets.batch_rows(kind, config, shards)
+    shared = {key: x for key, x in configs.flatten(config).items() if not key.startswith("hosts.")}
+    hosts.agree(files.fingerprint(shared | {"data.cache_dir": None}), "the config")
+
+    with workdirs.claim(folder):
+        if hosts.count() > 1 and not config.data.cache_dir:
+            config.data.cache_dir = str(folder / "cache")
+        with hosts.leader_first():
+            earlier = workdirs.earlier_run(folder, config)
+            model = native.describe(folder, earlier) if earlier else setup.describe(config)
+            model.config = config
+            task = kind(config, model, jax.default_backend())
+            scoring.best_metric(task)
+            data = datasets.TrainingData(task)
+            schedule = data.schedule(shards)
+            eval_sets, test_sets = datasets.sets_to_score(task, data)
+        sizes = [len(each.store) for each in eval_sets + test_sets]
+        hosts.agree([data.key, sizes], "the vocabulary and data")
+        trainer = Trainer(task, mesh, loop.run_length(config, schedule))
+        workdirs.record(folder, model, data.contents, earlier)
+
+        size = sum(leaf.size for leaf in jax.tree.leaves(trainer.abstract_state.params))
+        log.info(
+            "Training %s parameters in %s on %d %s device(s), in %s",
+            *(f"{size:,}", task.options.dtype, mesh.size, jax.default_backend(), folder),
+        )
+        counts = {"examples": len(data.store), **+data.store.counts}
+        log.info("%s", scoring.summary("data.train", counts))
+        with StopRequest() as stop:
+            runner = Runner(mesh, config.eval.batch_size, stop.check)
+            evaluations = loop.train(trainer, data.store, schedule, eval_sets, runner, folder, stop)
+            hosts.exchange()  # The leader has finished with the checkpoints.
+
+            # The scores are those of the stored weights, read as eval.py reads them.
+            final = artifacts.read(folder)
+            task.model = dataclasses.replace(final, read_vocab=lambda: model.vocab)
+            if final.version != f"step-{checkpoints.steps(folder)[-1]}":
+                evaluations = {}
+            if unscored := [each for each in eval_sets + test_sets if each.name not in evaluations]:
+                params = parameters.create(task, mesh, complete=True)
+                evaluations |= scoring.score(task, runner, params, unscored)
+        scoring.save_outputs(task, evaluations, folder / "outputs" / final.version)
+        if hosts.is_leader():
+            files.write_json(folder / "results.json", scoring.results(evaluations))
+    return scoring.results(evaluations)

@@ -1,0 +1,26 @@
+"""Any MODEL to its shape, vocabulary, labels and (lazily) weights, and back."""
+
+import os
+import re
+
+from t5x_lite import files
+from t5x_lite.artifacts import huggingface, native
+from t5x_lite.artifacts.artifact import Artifact, Weights
+from t5x_lite.errors import UserError
+
+__all__ = ["Artifact", "Weights", "read"]
+
+
+def read(model: files.PathLike, checkpoint: str | None = None) -> Artifact:
+    """Opens a work directory, an export, or a Hugging Face folder or name."""
+    name, folder = str(model), files.path(model)
+    if record := native.read_record(folder):
+        return native.read(folder, record, checkpoint)
+    if checkpoint not in (None, "latest"):
+        raise UserError(f"{name} is no work directory: it has no checkpoint {checkpoint!r}.")
+    if folder.exists():
+        return huggingface.read(name, huggingface.from_folder(folder))
+    # A mistyped runs/NAME is not a question for the hub.
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(name.partition("/")[0]):
+        return huggingface.read(name, huggingface.from_hub(name))
+    raise UserError(f"No such work directory, export or model: {name}")

@@ -1,0 +1,42 @@
+"""A model as it is stored, whatever the format."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from t5x_lite.config import Config
+from t5x_lite.models.shape import Shape
+from t5x_lite.vocab import Vocab
+
+# Parameters with one entry a token. They are padded in a run and nowhere else.
+VOCAB_TABLES = ("tokens/embedding", "logits/embedding", "masked_lm/vocab_bias")
+
+
+class Weights(NamedTuple):
+    arrays: dict[str, np.ndarray]  # By our names, such as `encoder_0/mlp/up/kernel`.
+    ignored: tuple[str, ...] = ()  # The file's own names of what we have no use for.
+
+
+@dataclass
+class Artifact:
+    """The vocabulary and weights are read only when they are asked for."""
+
+    name: str
+    config: Config  # Its task, and the settings to run it with.
+    shape: Shape
+    labels: tuple[str, ...] = ()  # A classifier's, in the order of its logits.
+    read_vocab: Callable[[], Vocab | None] = field(default=lambda: None)
+    read_weights: Callable[[], Weights] | None = None  # None for a model yet to be initialised.
+    version: str = "initial"  # Which of a run's weights these are.
+
+    @functools.cached_property
+    def vocab(self) -> Vocab | None:
+        return self.read_vocab()
+
+
+def numbered_labels(count: int) -> tuple[str, ...]:
+    """What the labels of a classifier are called when nothing names them, as in transformers."""
+    return tuple(f"LABEL_{index}" for index in range(count))

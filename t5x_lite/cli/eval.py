@@ -1,0 +1,22 @@
+"""t5x-lite eval"""
+
+import argparse
+
+from t5x_lite import config as configs
+from t5x_lite.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", metavar="DIR", help="the run, or an export, to score")
+    flags.add_checkpoint(parser)
+    flags.add_config(parser, required=False)
+    flags.add_trust(parser)
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = configs.load(args.config, args.overrides) if args.config else None
+    from t5x_lite.api.evaluate import evaluate
+
+    results = evaluate(args.workdir, args.checkpoint, config, args.overrides, args.trust_task)
+    flags.print_results(results, args.json)

@@ -1,0 +1,94 @@
+"""The `t5x-lite` command. A subcommand's module is imported only when it is run."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from t5x_lite import config as configs
+from t5x_lite.api.logs import show_logs
+from t5x_lite.errors import Error, Interrupted
+
+COMMANDS = {
+    "train": "train a recipe, or resume it",
+    "eval": "score a run, or a recipe's starting weights",
+    "inspect": "show data statistics and one batch as text",
+    "prepare": "build the vocabulary and token store ahead of a run",
+    "plan": "compile for a TPU without one: memory, FLOPs, estimated time",
+    "launch": "create, run on, watch and delete TPU VMs with gcloud",
+    "translate": "translate standard input, line for line",
+    "predict": 'answer {"instances": [...]} with {"predictions": [...]}',
+    "bleu": "score translations with sacrebleu",
+    "export": "write a model in our format, Hugging Face's, or as a SavedModel",
+    "serve": "answer predictions over HTTP",
+    "legacy": "run the TensorFlow tutorials' commands",
+}
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="t5x-lite",
+        description="Transformers, BERT and T5 in JAX, from one CPU to a TPU pod.",
+        epilog=f"Recipes for --config: {', '.join(configs.recipes())}",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"t5x_lite.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    overrides: list[str] = []
+    rest: list[str] = []
+    for word, previous in zip(argv, ["", *argv], strict=False):
+        if word.startswith("--config."):
+            overrides.append(word)
+        elif previous.startswith("--config.") and "=" not in previous and word[:2] != "--":
+            overrides[-1] += f"={word}"
+        else:
+            rest.append(word)
+    args = parser.parse_args(rest)
+    if overrides and not hasattr(args, "overrides"):
+        parser.error(f"{args.command} takes no config, so it cannot take {overrides[0]}")
+    args.overrides = overrides
+    return args
+
+
+def _report(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        error = Interrupted("Stopped.")
+    if isinstance(error, Error | OSError):
+        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    return getattr(error, "exit_status", 1)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        show_logs()
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `t5x-lite inspect | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Exception, KeyboardInterrupt) as error:
+        status = _report(error)
+        if hosts := sys.modules.get("t5x_lite.hosts"):
+            hosts.abandon(error, status)
+        return status
+    return 0
+
+
+def entry(argv: Sequence[str] | None = None) -> NoReturn:
+    """`main` as a process."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(main(argv))

@@ -1,0 +1,52 @@
+"""GLUE's tasks: their columns in the original files and in TFDS, labels and metrics."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GlueTask:
+    text: tuple[str, ...]
+    text_pair: tuple[str, ...]
+    label: tuple[str, ...]
+    labels: tuple[str, ...]  # Empty for regression.
+    metrics: tuple[str, ...] = ("accuracy",)  # The first picks the best checkpoint.
+    headerless: tuple[str, ...] = ()
+
+    @property
+    def numeric(self) -> bool:
+        """Whether the original files write 0 and 1 for the labels, in their order here."""
+        return len(self.labels) == 2 and self.labels[0] != "entailment"
+
+
+_FIRST, _SECOND, _LABEL = ("sentence1",), ("sentence2",), ("label",)
+# fmt: off
+TASKS = {
+    "cola": GlueTask(("sentence",), (), _LABEL, ("unacceptable", "acceptable"),
+                     ("matthews", "accuracy"), headerless=("source", "label", "mark", "sentence")),
+    "sst2": GlueTask(("sentence",), (), _LABEL, ("negative", "positive")),
+    "mrpc": GlueTask(("#1 String", *_FIRST), ("#2 String", *_SECOND), ("Quality", *_LABEL),
+                     ("not_equivalent", "equivalent"), ("accuracy", "f1")),
+    "qqp": GlueTask(("question1",), ("question2",), ("is_duplicate", *_LABEL),
+                    ("not_duplicate", "duplicate"), ("accuracy", "f1")),
+    "stsb": GlueTask(_FIRST, _SECOND, ("score", *_LABEL), (), ("pearson", "spearman")),
+    # The order of BERT's own code, and so of its TFRecords. TFDS has another, matched by name.
+    "mnli": GlueTask((*_FIRST, "premise"), (*_SECOND, "hypothesis"), ("gold_label", *_LABEL),
+                     ("contradiction", "entailment", "neutral")),
+    "qnli": GlueTask(("question",), ("sentence",), _LABEL, ("entailment", "not_entailment")),
+    "rte": GlueTask(_FIRST, _SECOND, _LABEL, ("entailment", "not_entailment")),
+    "wnli": GlueTask(_FIRST, _SECOND, _LABEL, ("not_entailment", "entailment")),
+}
+# fmt: on
+
+
+def canonical(name: str) -> str:
+    """`SST-2` -> `sst2`"""
+    return name.lower().replace("-", "")
+
+
+def tfds_splits(task: str) -> tuple[str, str]:
+    """The training and validation SOURCEs of a task."""
+    prefix = f"tfds:glue/{canonical(task)}:"
+    matched = canonical(task) == "mnli"
+    dev = ["validation_matched", "validation_mismatched"] if matched else ["validation"]
+    return prefix + "train", ",".join(prefix + split for split in dev)

@@ -1,0 +1,67 @@
+"""Token lists to BERT's examples: `[CLS] a [SEP]` or `[CLS] a [SEP] b [SEP]`."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from t5x_lite.data.store import chunks
+from t5x_lite.vocab import WordPiece
+
+Tokens = list[int]
+
+
+def join(
+    vocab: WordPiece, first: Tokens, second: Tokens | None, length: int, counts: Counter[str]
+) -> dict[str, Tokens]:
+    """An example of at most `length` tokens; the longer text loses its end first."""
+    room = length - (2 if second is None else 3)
+    if len(first) + len(second or ()) > room:
+        counts["truncated"] += 1
+        first = first[: max(room - len(second or ()), (room + 1) // 2)]
+    head = [vocab.cls_id, *first, vocab.sep_id]
+    tail = [] if second is None else [*second[: room - len(first)], vocab.sep_id]
+    return {"tokens": head + tail, "types": [0] * len(head) + [1] * len(tail)}
+
+
+def passages(lines: Iterable[Tokens], room: int, documents: bool) -> Iterator[list[Tokens]]:
+    """Runs of lines with at most `room` tokens. A longer line is cut up, not cut off.
+
+    With `documents`, lines are joined up to the next empty one.
+    """
+    passage: list[Tokens] = []
+    for line in itertools.chain(lines, [[]]):
+        for part in [line[at : at + room] for at in range(0, len(line), room)] or [[]]:
+            if passage and not (documents and part and sum(map(len, passage)) + len(part) <= room):
+                yield passage
+                passage = []
+            if part:
+                passage.append(part)
+
+
+def sentence_pairs(
+    runs: Iterable[list[Tokens]], seed: int, counts: Counter[str]
+) -> Iterator[tuple[Tokens, Tokens, int]]:
+    """Cuts each passage in two, between lines if it has several, and swaps half the second parts.
+
+    The label is 1 where the second part is that of a passage far away in the same block of
+    4,096. Swapping, unlike drawing at random, uses all text once.
+    """
+    rng = random.Random(seed)
+    for block in chunks(runs):
+        halves = []
+        for lines in block:
+            tokens = list(itertools.chain(*lines))
+            if len(tokens) < 2:
+                counts["dropped: too short for a pair"] += 1
+            else:
+                ends = list(itertools.accumulate(map(len, lines[:-1]))) or range(1, len(tokens))
+                cut = rng.choice(ends)
+                halves.append((tokens[:cut], tokens[cut:]))
+        swapped = [at for at in range(len(halves)) if rng.random() < 0.5]
+        # Passages half a block apart share a document only if it fills most of the block.
+        middle = len(swapped) // 2
+        partner = dict(zip(swapped, swapped[middle:] + swapped[:middle], strict=True))
+        for at, (first, _) in enumerate(halves):
+            other = partner.get(at, at)
+            yield first, halves[other][1], int(other != at)

@@ -1,0 +1,131 @@
+"""What a SOURCE string stands for, and its text or records."""
+
+import functools
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from t5x_lite import files
+from t5x_lite.data import synthetic, tables, tfds, tfrecord
+from t5x_lite.errors import UserError
+
+_DATASETS = ("tfds:", "synthetic:")
+_TABLES = ("tsv", "csv", "jsonl", "json", "ndjson")
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: str
+    name: str = ""
+    encoding: str = "utf-8"
+    tfds_dir: str = ""
+    languages: tuple[str, ...] = ()  # The suffixes that make a prefix a pair of files.
+
+    @property
+    def is_dataset(self) -> bool:
+        return self.spec.startswith(_DATASETS)
+
+    @functools.cached_property
+    def groups(self) -> list[tuple[str, ...]]:
+        """Its files. Those of a group are read side by side, line for line."""
+        if self.is_dataset:
+            return []
+        patterns = self.spec.split("::")
+        if len(patterns) == 1 and self.languages:
+            pair = [f"{self.spec}.{language}" for language in self.languages]
+            if any(map(files.find, pair)):
+                patterns = pair
+            elif not files.find(self.spec):
+                raise UserError(f"No such file: {self.spec}, nor {' and '.join(pair)}")
+        found = [files.find(pattern) for pattern in patterns]
+        for pattern, matches in zip(patterns, found, strict=True):
+            if not matches:
+                raise UserError(f"No such file: {pattern}")
+            if len(matches) != len(found[0]):
+                raise UserError(
+                    f"{patterns[0]} matches {len(found[0])} files but {pattern} {len(matches)}."
+                )
+        return list(zip(*found, strict=True))
+
+    @functools.cached_property
+    def is_tfrecord(self) -> bool:
+        return not self.is_dataset and tfrecord.is_tfrecord(self.groups[0][0])
+
+    def fingerprint(self) -> str:
+        """Changes with the content, not with where it lies."""
+        if self.spec.startswith("tfds:"):
+            return files.fingerprint(tfds.identity(self.spec, self.tfds_dir))
+        if self.is_dataset:
+            return files.fingerprint(list(synthetic.read(self.spec)))
+        return files.fingerprint([list(map(files.digest, group)) for group in self.groups])
+
+    def examples(self) -> Iterator[tuple[str, tfrecord.Features]]:
+        for file in itertools.chain(*self.groups):
+            yield from tfrecord.read_examples(file)
+
+    def rows(
+        self, columns: Sequence[tables.Column], counts: Counter[str], headerless: Sequence[str] = ()
+    ) -> Iterator[tables.Row]:
+        """The columns of a dataset or table, or the lines of side-by-side files."""
+        if self.is_dataset:
+            is_tfds = self.spec.startswith("tfds:")
+            records = tfds.read(self.spec, self.tfds_dir) if is_tfds else synthetic.read(self.spec)
+            for where, record in records:
+                yield tables.pick(where, record, columns)
+        for group in self.groups:
+            if len(group) == 1:
+                yield from tables.read(group[0], columns, self.encoding, counts, headerless)
+            elif self.languages:
+                yield from side_by_side(group, self.encoding)
+            else:
+                raise UserError(f"{self.spec}: only translation reads files joined by '::'.")
+
+    def lines(self, column: tables.Column, counts: Counter[str]) -> Iterator[str]:
+        """The lines of text files, or one column. An empty line follows each file or record."""
+        if self.is_dataset or tables.suffix(self.groups[0][0]) in _TABLES:
+            for _, (text,) in self.rows([column], counts):
+                yield from map(str.strip, (text or "").split("\n"))
+                yield ""
+            return
+        for file in itertools.chain(*self.groups):
+            yield from files.read_lines(file, self.encoding)
+            yield ""
+
+
+def side_by_side(group: Sequence[str], encoding: str = "utf-8") -> Iterator[tables.Row]:
+    """Line n of each file, for every n."""
+    rows = itertools.zip_longest(*(files.read_lines(file, encoding) for file in group))
+    for number, lines in enumerate(rows, 1):
+        if None in lines:
+            rest = [lines, *rows]
+            totals = [number - 1 + sum(x is not None for x in side) for side in zip(*rest)]  # noqa: B905
+            listing = ", ".join(f"{f} has {n} lines" for f, n in zip(group, totals, strict=True))
+            raise UserError(f"Parallel files must have the same length, but {listing}.")
+        yield f"{group[0]}, line {number}", list(lines)
+
+
+def _name(spec: str, depth: int) -> str:
+    if spec.startswith(_DATASETS):
+        return spec.rpartition(":")[2] if depth == 1 else spec
+    return "/".join(spec.split("::")[0].split("/")[-depth:])
+
+
+def _split(specs: str) -> list[str]:
+    if os.path.exists(specs):  # A file with a comma in its name.
+        return [specs]
+    return [spec.strip() for spec in specs.split(",") if spec.strip()]
+
+
+def parse(*lists: str, **settings: Any) -> list[list[Source]]:
+    """The sources of each comma-joined list, with the shortest names that tell them all apart."""
+    split = [_split(specs) for specs in lists]
+    specs = list(dict.fromkeys(itertools.chain(*split)))
+
+    def unique_name(spec: str) -> str:
+        names = ((_name(spec, depth), depth) for depth in range(1, spec.count("/") + 2))
+        return next((n for n, d in names if [_name(s, d) for s in specs].count(n) == 1), spec)
+
+    return [[Source(spec, unique_name(spec), **settings) for spec in group] for group in split]

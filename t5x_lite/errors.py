@@ -1,0 +1,33 @@
+"""The ways a command ends early, each with its exit status."""
+
+import importlib
+from types import ModuleType
+
+
+class Error(Exception):
+    """A failure that is reported as a message, without a traceback."""
+
+    exit_status = 1
+
+
+class UserError(Error):
+    """A mistake in a command, config or file. The message names the cause and the remedy."""
+
+    exit_status = 2
+
+
+class Interrupted(Error):
+    """A signal stopped the run, after it saved. The same command resumes."""
+
+    exit_status = 75
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the [{extra}] extra ({error}).\n"
+            f'Install it from the t5x_lite folder: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,1 @@
+"""Flax Linen models: arrays in, arrays out."""

@@ -1,0 +1,46 @@
+"""Dropout for the price of one multiplication an element.
+
+A general random generator costs as much as the rest of a TPU training step. Here only rows and
+columns get hashed numbers, and an element's is their product modulo 2^32. With an odd row number
+that is multiply-shift hashing: uniform, and independent along the row. The mask is a function of
+the seed and the indices, so it is the same on every mesh, and the backward pass recomputes it.
+"""
+
+import math
+import zlib
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, UInt32
+
+Seed = UInt32[Array, ""] | None  # None turns dropout off.
+
+
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finaliser."""
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def fold(seed: Array, value: Array | int) -> Array:
+    """A new seed for each value."""
+    return _mix(_mix(seed) + jnp.asarray(value, jnp.uint32) * jnp.uint32(0x9E3779B9))
+
+
+def dropout(x: Array, rate: float, seed: Seed, site: tuple[str, ...]) -> Array:
+    """`site` names the place in the model, so that no two share a mask."""
+    if seed is None or rate == 0:
+        return x
+
+    def numbers(side: str, shape: tuple[int, ...]) -> Array:
+        stream = fold(seed, zlib.crc32("/".join([*site, side]).encode()))
+        return _mix(
+            stream ^ jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) * 0x2545F491
+        )
+
+    rows, columns = numbers("rows", x.shape[:-1]) | 1, numbers("columns", x.shape[-1:])
+    # Without the barrier the hashes are fused into their user and redone for every element.
+    rows, columns = jax.lax.optimization_barrier((rows, columns))
+    keep = rows[..., None] * columns >= jnp.uint32(round(rate * 2**32))
+    return jnp.where(keep, x * (1 / (1 - rate)), 0)

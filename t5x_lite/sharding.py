@@ -1,0 +1,151 @@
+"""The mesh, and the one table that says how arrays are laid over it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from t5x_lite.errors import UserError
+
+Tree = Any
+Axes = Sequence[str | None]
+MESH_AXES = ("data", "fsdp", "model")
+
+# Logical axis: the mesh axes that split it.
+RULES: dict[str | None, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "mlp": ("model",),
+    "heads": ("model",),
+    "vocab": ("model",),
+    "length": (),
+    "kv": (),
+    None: (),
+}
+
+# A layer's name: the logical axes of its matrix. Other parameters are whole on every device.
+LAYER_AXES: dict[str, Axes] = {
+    "tokens": ("vocab", "embed"),
+    "logits": ("vocab", "embed"),
+    "query": ("embed", "heads"),
+    "key": ("embed", "heads"),
+    "value": ("embed", "heads"),
+    "out": ("heads", "embed"),
+    "up": ("embed", "mlp"),
+    "gate": ("embed", "mlp"),
+    "down": ("mlp", "embed"),
+}
+
+
+def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    fixed = math.prod(sizes[axis] for axis in MESH_AXES if sizes[axis] > 0)
+    shape = [sizes[axis] if sizes[axis] > 0 else len(devices) // fixed for axis in MESH_AXES]
+    if math.prod(shape) != len(devices):
+        asked = " x ".join(f"mesh.{axis}={sizes[axis]}" for axis in MESH_AXES)
+        raise UserError(
+            f"The mesh {asked} does not fit {len(devices)} device(s). "
+            "The sizes must multiply to the device count; -1 takes what is left over."
+        )
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+
+
+def row_shards(mesh: Mesh) -> int:
+    """Into how many parts a batch's rows are split."""
+    return math.prod(mesh.shape[axis] for axis in RULES["batch"])
+
+
+def _spec(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
+    """A dimension that its mesh axes do not divide stays whole."""
+    splits = [RULES[axis] for axis in axes]
+    fits = [
+        split if split and size % math.prod(mesh.shape[name] for name in split) == 0 else None
+        for split, size in zip(splits, shape, strict=False)
+    ]
+    return PartitionSpec(*fits)
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    """Lays out a value inside `jit` by the logical axes of its leading dimensions."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.axis_names != MESH_AXES or mesh.size == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, _spec(mesh, axes, x.shape))
+
+
+def gather(matrix: jax.Array, layer: str | None) -> jax.Array:
+    """A layer's matrix as it is multiplied: whole along `embed`, still split over `model`."""
+    axes = LAYER_AXES.get(layer or "", ())
+    return constrain(matrix, *(None if axis == "embed" else axis for axis in axes))
+
+
+def gather_all(params: Tree, dtype: str) -> Tree:
+    """`gather` ahead of a loop, so that no turn of it casts or gathers anything."""
+
+    def one(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+        layer = _layer(path, leaf)
+        return gather(leaf.astype(dtype), layer) if layer in LAYER_AXES else leaf
+
+    return jax.tree.map_with_path(one, params)
+
+
+def _layer(path: tuple[Any, ...], leaf: Any) -> str:
+    return getattr(path[-2], "key", "") if len(path) > 1 and leaf.ndim == 2 else ""
+
+
+def with_shardings(mesh: Mesh, tree: Tree) -> Tree:
+    """Abstract parameters, or a tree with copies of them such as an optimiser's, laid out."""
+
+    def one(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+        spec = _spec(mesh, LAYER_AXES.get(_layer(path, leaf), ()), leaf.shape)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+
+    return jax.tree.map_with_path(one, tree)
+
+
+def shardings_of(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
+    """`jax.jit`, with `constrain` bound to this mesh."""
+
+    @functools.wraps(function)
+    def on_mesh(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*args)
+
+    return jax.jit(on_mesh, **options)
+
+
+def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Puts an array that every host holds whole onto the mesh."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
+    """The rows of a global batch that this host's devices hold."""
+    slices = batch_sharding(mesh).addressable_devices_indices_map((rows,)).values()
+    return np.unique(np.concatenate([np.arange(rows)[index] for index in slices]))
+
+
+def place_local_rows(mesh: Mesh, batch: Tree, rows: int) -> Tree:
+    """A global batch of `rows` rows, from each host's `local_rows`."""
+    sharding = batch_sharding(mesh)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, x, (rows, *x.shape[1:])), batch
+    )

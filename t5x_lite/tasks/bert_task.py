@@ -1,0 +1,71 @@
+"""What BERT's tasks share: WordPiece, the length limit, and rows of `[CLS] ... [SEP]`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from t5x_lite.config import Config
+from t5x_lite.data import tfrecord
+from t5x_lite.data.packing import Layout, Rows
+from t5x_lite.data.store import Store
+from t5x_lite.errors import UserError
+from t5x_lite.models.bert import HEADS, Bert
+from t5x_lite.tasks.task import Batch, Task
+from t5x_lite.vocab import Vocab, WordPiece
+
+
+class BertTask(Task):
+    architectures = ("bert",)
+    heads = HEADS
+
+    @classmethod
+    def train_vocab(cls, config: Config, texts: Sequence[str]) -> Vocab:
+        return WordPiece.train(texts, config.vocab.size, config.vocab.lowercase is not False)
+
+    @property
+    def vocab(self) -> WordPiece:
+        vocab = super().vocab
+        if not isinstance(vocab, WordPiece):
+            raise UserError(f"BERT needs a WordPiece vocabulary (vocab.txt), not {vocab.kind}.")
+        return vocab
+
+    def build(self) -> Bert:
+        if self.length > self.shape.max_positions:
+            raise UserError(
+                f"data.max_length is {self.length}, but the model has only "
+                f"{self.shape.max_positions} positions."
+            )
+        return Bert(self.shape, self.options, max(len(self.model.labels), 1))
+
+    @property
+    def slots(self) -> int:
+        """The `[CLS]` tokens that a row has room for, where a head reads them."""
+        return max(self.length // 8, 1) if self.config.data.pack else 1
+
+    def record_tokens(self, where: str, features: tfrecord.Features) -> dict[str, list[int]]:
+        """The tokens and types of one of BERT's padded records."""
+        names = "input_ids", "input_mask", "segment_ids"
+        tokens, mask, types = tfrecord.require(where, features, *names)
+        length = sum(mask)
+        if not len(tokens) == len(mask) == len(types) or not all(mask[:length]) or not length:
+            raise UserError(f"{where}: input_mask must be ones, then zeros, as long as the ids.")
+        if length > self.length:
+            raise UserError(f"{where}: {length} tokens, but data.max_length is {self.length}.")
+        return {
+            "tokens": list(self.checked_ids(where, tokens[:length])),
+            "types": list(self.checked_ids(where, types[:length], self.shape.token_types)),
+        }
+
+    def inputs(self, store: Store, rows: Rows) -> tuple[Layout, dict[str, np.ndarray]]:
+        layout = Layout(store["tokens"], rows, self.length)
+        types = layout.spread(store["types"].values[layout.offset])
+        return layout, layout.arrays() | {"types": types}
+
+    def labelled_slots(self, store: Store, rows: Rows, layout: Layout) -> Batch:
+        """Where each example's `[CLS]` stands, and its label. NaN means that it has none."""
+        labels = store["label"].values[store["label"].starts[rows.examples]]
+        return {
+            "starts": rows.by_slot(layout.columns.astype(np.int32), self.slots),
+            "labels": rows.by_slot(np.nan_to_num(labels), self.slots),
+            "weights": rows.by_slot(np.isfinite(labels).astype(np.float32), self.slots),
+        }

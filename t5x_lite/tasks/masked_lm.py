@@ -1,0 +1,195 @@
+"""BERT's pre-training: masked tokens, and optionally next-sentence prediction."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_lite.config import Config
+from t5x_lite.data import sentences, tfrecord
+from t5x_lite.data.masking import Masker
+from t5x_lite.data.packing import Rows
+from t5x_lite.data.sources import Source
+from t5x_lite.data.store import Example, Store, chunks
+from t5x_lite.data.tables import Column
+from t5x_lite.errors import UserError
+from t5x_lite.models.dropout import Seed
+from t5x_lite.models.losses import cross_entropy
+from t5x_lite.tasks.bert_task import BertTask
+from t5x_lite.tasks.runner import Runner, one_per_row, padded
+from t5x_lite.tasks.task import Batch, EvalSet, Evaluation, Params, Sums, instance_text
+
+_MASKS, _SUGGESTIONS = 16, 5  # In one text to fill in; for each of them.
+
+
+def _lines(config: Config, source: Source, counts: Counter[str]) -> Iterator[str]:
+    return source.lines(Column((config.data.text_column or "text",), "data.text_column"), counts)
+
+
+class MaskedLm(BertTask):
+    fields = {"tokens": "int32", "types": "int8", "label": "float32"}
+    metrics = ("loss", "perplexity", "accuracy")
+
+    @classmethod
+    def texts(cls, config: Config, source: Source) -> Iterable[str]:
+        return _lines(config, source, Counter())
+
+    @property
+    def per_row(self) -> int:
+        return self.slots if self.config.mlm.next_sentence else super().per_row
+
+    @property
+    def holdout(self) -> float:
+        return 0.0 if self.config.data.eval else self.config.mlm.holdout
+
+    def store_settings(self) -> Any:
+        mlm = self.config.mlm
+        return [mlm.documents, mlm.next_sentence and [self.config.seed]]
+
+    def _records(self, source: Source) -> Iterator[Example]:
+        """Pre-training records, with their fixed masks undone so that fresh ones are drawn."""
+        names = ["masked_lm_positions", "masked_lm_ids", "masked_lm_weights"]
+        for where, features in source.examples():
+            example = self.record_tokens(where, features)
+            tokens = example["tokens"]
+            for at, token, weight in zip(*tfrecord.require(where, features, *names), strict=False):
+                if weight:
+                    self.checked_ids(where, [at], len(tokens))
+                    tokens[at] = self.checked_ids(where, [token])[0]
+            label: Sequence[int] = [0]
+            if self.config.mlm.next_sentence:
+                (label,) = tfrecord.require(where, features, "next_sentence_labels")
+                label = self.checked_ids(where, label[:1] or [None], 2)
+            yield {**example, "label": label}
+
+    def _encoded_lines(
+        self, source: Source, counts: Counter[str], room: int
+    ) -> Iterator[list[int]]:
+        for chunk in chunks(_lines(self.config, source, counts), 1024):
+            for text, ids in zip(chunk, self.vocab.encode_batch(chunk), strict=True):
+                counts["split: longer than a row"] += len(ids) > room
+                counts["dropped: no tokens"] += bool(text and not ids)
+                if ids or not text:
+                    yield ids
+
+    def examples(self, source: Source, counts: Counter[str], training: bool) -> Iterator[Example]:
+        if source.is_tfrecord:
+            yield from self._records(source)
+            return
+        mlm = self.config.mlm
+        room = self.length - (3 if mlm.next_sentence else 2)
+        lines = self._encoded_lines(source, counts, room)
+        passages = sentences.passages(lines, room, mlm.documents or mlm.next_sentence)
+        pairs: Iterable[tuple[list[int], list[int] | None, int]]
+        if mlm.next_sentence:
+            pairs = sentences.sentence_pairs(passages, self.config.seed if training else 0, counts)
+        else:
+            pairs = (([token for line in lines for token in line], None, 0) for lines in passages)
+        for first, second, label in pairs:
+            yield {
+                **sentences.join(self.vocab, first, second, self.length, counts),
+                "label": [label],
+            }
+
+    def batch(self, store: Store, rows: Rows) -> Batch:
+        mlm, vocab = self.config.mlm, self.vocab
+        masker = Masker(
+            rate=mlm.rate,
+            slots=mlm.max_predictions or math.ceil(mlm.rate * self.length / 6) * 8,
+            mask_id=vocab.mask_id,
+            special_ids=vocab.special_ids,
+            vocab_size=vocab.size,
+            continues_word=vocab.continues_word if mlm.whole_word else None,
+        )
+        layout, inputs = self.inputs(store, rows)
+        masked = masker(layout, rows)
+        batch = {"inputs": inputs | {"tokens": masked.pop("tokens")}, **masked}
+        return batch | (self.labelled_slots(store, rows, layout) if mlm.next_sentence else {})
+
+    def sums(self, module: Any, batch: Batch, seed: Seed) -> Sums:
+        inputs, ids, weights = batch["inputs"], batch["masked_ids"], batch["masked_weights"]
+        logits, pairs = module.pretrain(inputs, batch["masked_columns"], batch.get("starts"), seed)
+        sums = {
+            "loss": (cross_entropy(logits, ids) * weights).sum(),
+            "weight": weights.sum(),
+            "tokens": (inputs["segments"] > 0).sum(dtype=jnp.float32),
+            "overflow": batch["overflow"].sum(),
+        }
+        if seed is None:
+            sums["correct"] = ((logits.argmax(-1) == ids) * weights).sum()
+        if pairs is not None:
+            labels, weights = batch["labels"].astype(jnp.int32), batch["weights"]
+            sums["next_sentence_loss"] = (cross_entropy(pairs, labels) * weights).sum()
+            sums["next_sentence_weight"] = weights.sum()
+            sums["next_sentence_correct"] = ((pairs.argmax(-1) == labels) * weights).sum()
+        return sums
+
+    def evaluate(self, runner: Runner, params: Params, data: EvalSet) -> Evaluation:
+        total = self.total(runner, params, data.store)
+        loss = total["loss"] / max(total["weight"], 1)
+        scores = {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "accuracy": 100 * total["correct"] / max(total["weight"], 1),
+            "masked_tokens": int(total["weight"]),
+            "overflow": int(total["overflow"]),
+        }
+        if pairs := total.get("next_sentence_weight"):
+            scores["next_sentence_loss"] = total["next_sentence_loss"] / pairs
+            scores["next_sentence_accuracy"] = 100 * total["next_sentence_correct"] / pairs
+        return Evaluation(scores)
+
+    def show(self, batch: Batch) -> list[str]:
+        """A token to predict reads `{what the model sees|the answer}`."""
+        lines, inputs = [], batch["inputs"]
+        for row, tokens in enumerate(inputs["tokens"]):
+            pieces = [self.vocab.piece(token) for token in tokens[inputs["segments"][row] > 0]]
+            for slot in np.flatnonzero(batch["masked_weights"][row]):
+                at, answer = batch["masked_columns"][row, slot], batch["masked_ids"][row, slot]
+                pieces[at] = f"{{{pieces[at]}|{self.vocab.piece(answer)}}}"
+            lines.append(f"row {row} {' '.join(pieces)}")
+        return lines
+
+    def parse(self, instance: Any) -> tuple[list[int], list[str]]:
+        parts = instance_text(instance).split("[MASK]")
+        if not 1 < len(parts) <= _MASKS + 1:
+            raise UserError(f"the text needs from 1 to {_MASKS} [MASK]s, not {len(parts) - 1}.")
+        vocab = self.vocab
+        inner = [token for ids in vocab.encode_batch(parts) for token in (vocab.mask_id, *ids)]
+        tokens = [vocab.cls_id, *inner[1:], vocab.sep_id]
+        if len(tokens) > self.length:
+            raise UserError(f"the text has {len(tokens)} tokens; the limit is {self.length}.")
+        return tokens, parts
+
+    def _suggest(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        args = batch["inputs"], batch["columns"]
+        logits, _ = self.module.apply({"params": params}, *args, method="pretrain")
+        return jax.lax.top_k(jax.nn.softmax(logits), _SUGGESTIONS)
+
+    def predict(self, runner: Runner, params: Params, parsed: Sequence[Any]) -> list[Any]:
+        results: list[Any] = [None] * len(parsed)
+        for indices, size in runner.buckets([len(tokens) for tokens, _ in parsed], self.length):
+            rows = [parsed[at][0] for at in indices]
+            columns = [np.flatnonzero(np.equal(row, self.vocab.mask_id)).tolist() for row in rows]
+            batch = {
+                "inputs": one_per_row(rows, size) | {"types": np.zeros(size, np.int32)},
+                "columns": padded(columns, (size[0], _MASKS)),
+            }
+            outputs = runner(self._suggest, params, batch)
+            for at, probabilities, ids in zip(indices, *outputs, strict=False):
+                results[at] = self._filled(parsed[at][1], probabilities, ids)
+        return results
+
+    def _filled(self, parts: list[str], probabilities: np.ndarray, ids: np.ndarray) -> Any:
+        text, masks = parts[0], []
+        for after, chances, tokens in zip(parts[1:], probabilities, ids, strict=False):
+            pieces = [self.vocab.piece(token) for token in tokens]
+            options = zip(pieces, chances.tolist(), strict=True)
+            masks.append([{"token": piece, "probability": chance} for piece, chance in options])
+            text = text.rstrip() if pieces[0].startswith("##") else text
+            text += pieces[0].removeprefix("##") + after
+        return {"text": text, "masks": masks}

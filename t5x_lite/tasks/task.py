@@ -1,0 +1,205 @@
+"""What the training loop asks of a task."""
+
+import abc
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from t5x_lite import files
+from t5x_lite.artifacts import Artifact
+from t5x_lite.config import Config
+from t5x_lite.data import packing, sources
+from t5x_lite.data.packing import Rows
+from t5x_lite.data.sources import Source
+from t5x_lite.data.store import Example, Fields, Store
+from t5x_lite.errors import UserError
+from t5x_lite.models.dropout import Seed
+from t5x_lite.models.shape import Options
+from t5x_lite.tasks.runner import Runner
+from t5x_lite.vocab import SentencePiece, Vocab
+
+Params = dict[str, Any]
+Batch = dict[str, Any]  # A tree of arrays whose first axis is the rows.
+Sums = dict[str, Any]  # Float32 scalars that add up over rows.
+
+
+@dataclass
+class EvalSet:
+    name: str
+    store: Store
+    texts: list[Any] = field(default_factory=list)  # Whatever scoring needs besides tokens.
+
+
+@dataclass
+class Evaluation:
+    scores: dict[str, Any]
+    outputs: list[str] | None = None  # Saved as a file, one a line.
+    samples: list[str] = field(default_factory=list)  # Shown in the log and TensorBoard.
+
+
+class Task(abc.ABC):
+    """Which examples, model, loss and metrics. Only the abstract methods are required."""
+
+    fields: Fields = {"tokens": "int32"}  # What an example holds.
+    packed: tuple[str, ...] = ("tokens",)  # The fields that take up room in a row.
+    architectures: tuple[str, ...] = ("transformer", "t5", "bert")
+    metrics: tuple[str, ...] = ("loss",)  # The first picks the best checkpoint.
+    heads: tuple[str, ...] = ()  # Top-level parameters that `init_from` may lack.
+    batch_by_examples = False  # Whether a step takes `train.batch_size` examples, or full rows.
+    output_suffix = ".txt"
+
+    def __init__(self, config: Config, model: Artifact, platform: str) -> None:
+        self.config, self.model, self.shape = config, model, model.shape
+        self.length: int = config.data.max_length
+        dtype, rate, attention = (
+            config.model[k] for k in ("dtype", "dropout", "attention_dropout")
+        )
+        if dtype == "auto":
+            dtype = "float32" if platform == "cpu" else "bfloat16"
+        attention = rate if attention is None or rate == 0 else attention
+        self.options = Options(dtype, rate, attention, config.model.remat)
+        self.module = self.build()
+
+    @abc.abstractmethod
+    def build(self) -> nn.Module:
+        """The module, from `self.shape` and `self.options`."""
+
+    @abc.abstractmethod
+    def examples(self, source: Source, counts: Counter[str], training: bool) -> Iterator[Example]:
+        """Tokenised examples that fit a row. Whatever is dropped or cut goes into `counts`."""
+
+    @abc.abstractmethod
+    def batch(self, store: Store, rows: Rows) -> Batch:
+        """The arrays of these rows, some of which may be empty."""
+
+    @abc.abstractmethod
+    def sums(self, module: Any, batch: Batch, seed: Seed) -> Sums:
+        """At least `loss`, the `weight` to divide it by, and the real `tokens`.
+
+        `module` has its parameters bound. `seed` is None in evaluation.
+        """
+
+    @classmethod
+    def sources(cls, config: Config, *lists: str) -> list[list[Source]]:
+        return sources.parse(*lists, encoding=config.data.encoding, tfds_dir=config.data.tfds_dir)
+
+    @classmethod
+    def texts(cls, config: Config, source: Source) -> Iterable[str]:
+        """The text to train a vocabulary on."""
+        raise UserError("This task cannot train a vocabulary. Set vocab.path or init_from.")
+
+    @classmethod
+    def train_vocab(cls, config: Config, texts: Sequence[str]) -> Vocab:
+        return SentencePiece.train(texts, config.vocab.size)
+
+    @classmethod
+    def find_labels(cls, config: Config, known: tuple[str, ...], read: bool) -> tuple[str, ...]:
+        """Label names, given those of `init_from`. Data may be looked at only if `read`."""
+        return ()
+
+    @property
+    def vocab(self) -> Any:
+        if self.model.vocab is None:
+            raise UserError(f"{self.model.name} has no vocabulary. For text, set vocab.path.")
+        return self.model.vocab
+
+    @property
+    def per_row(self) -> int:
+        """The most examples in a row."""
+        return self.length if self.config.data.pack else 1
+
+    def store_settings(self) -> Any:
+        """What `examples` depends on besides the files, the vocabulary and `config.data`."""
+        return None
+
+    @property
+    def holdout(self) -> float:
+        """The share of the training examples to evaluate on instead."""
+        return 0.0
+
+    def checked_ids(self, where: str, ids: Sequence[Any], size: int = 0) -> Sequence[int]:
+        """Ids that came from outside, which must lie below `size`, by default the vocabulary's."""
+        size = size or self.shape.vocab_size
+        for token in ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise UserError(f"{where}: {token!r:.40} is no id from 0 to {size - 1}.")
+        return ids
+
+    def blank_batch(self, rows: int) -> Batch:
+        """A batch of padding: the shapes, without data."""
+        nothing = Rows(np.zeros(0, int), np.zeros(rows, int))
+        return self.batch(Store.in_memory(self.fields, []), nothing)
+
+    def init(self, key: jax.Array) -> Params:
+        return self.module.init(key, self.blank_batch(1), None, method=self._method)["params"]
+
+    def loss(self, params: Params, batch: Batch, seed: Seed = None) -> Sums:
+        return self.module.apply({"params": params}, batch, seed, method=self._method)  # type: ignore[return-value]
+
+    @property
+    def _method(self) -> Any:
+        # Flax would unbind a method from its task; a plain function gets the module as it is.
+        return lambda module, batch, seed: self.sums(module, batch, seed)
+
+    def first_examples(self, examples: Iterable[Any]) -> list[Any]:
+        return list(itertools.islice(examples, self.config.eval.max_examples or None))
+
+    def eval_set(self, source: Source) -> EvalSet:
+        counts: Counter[str] = Counter()
+        examples = self.first_examples(self.examples(source, counts, training=False))
+        return EvalSet(source.name, Store(Store.in_memory(self.fields, examples).fields, counts))
+
+    def eval_rows(self, store: Store, count: int) -> Iterator[Rows]:
+        """Every example once, `count` rows at a time. How they pack does not depend on `count`."""
+        order = np.arange(len(store))
+        plan = packing.pack(store.lengths(self.packed), order, self.length, self.per_row)
+        for start in range(0, len(plan), count):
+            yield plan.take(np.arange(start, min(start + count, len(plan)))).padded(count)
+
+    def total(self, runner: Runner, params: Params, store: Store) -> dict[str, float]:
+        """`sums` over a whole set."""
+        total: dict[str, float] = {}
+        for rows in self.eval_rows(store, runner.rows):
+            for name, value in runner(self.loss, params, self.batch(store, rows)).items():
+                total[name] = total.get(name, 0.0) + float(value)
+        return total
+
+    def evaluate(self, runner: Runner, params: Params, data: EvalSet) -> Evaluation:
+        """By default the loss, and any sum named in `metrics` as a percentage of the weight."""
+        total = self.total(runner, params, data.store)
+        weight = max(total["weight"], 1)
+        shares = {name: 100 * total[name] / weight for name in self.metrics if name in total}
+        return Evaluation(shares | {"loss": total["loss"] / weight})
+
+    def show(self, batch: Batch) -> list[str]:
+        """A batch as text, for `inspect`."""
+        leaves = jax.tree.leaves_with_path(batch)
+        return [f"{jax.tree_util.keystr(path)}: {rows[0].tolist()}" for path, rows in leaves]
+
+    def parse(self, instance: Any) -> Any:
+        """Checks and tokenises one instance of a prediction request."""
+        raise UserError(f"The task {self.config.task} makes no predictions.")
+
+    def predict(self, runner: Runner, params: Params, parsed: Sequence[Any]) -> list[Any]:
+        """One JSON value for each result of `parse`."""
+        raise NotImplementedError
+
+
+def instance_text(instance: Any, key: str = "text") -> str:
+    """The text of an instance that is a string or has one under `key`."""
+    text = instance.get(key) if isinstance(instance, dict) else instance
+    if not isinstance(text, str):
+        raise UserError(f'expected a string or {{"{key}": STRING}}, not {instance!r:.60}.')
+    if len(text) > files.MAX_LINE:
+        raise UserError(f"the text is longer than {files.MAX_LINE:,} characters.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError("the text holds half of a surrogate pair.") from None
+    return files.clean(text)

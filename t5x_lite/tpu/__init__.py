@@ -1,0 +1,1 @@
+"""Compile-only planning and the gcloud launcher."""

@@ -1,0 +1,136 @@
+"""The training loop."""
+
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from t5x_lite import files, sharding
+from t5x_lite.config import Config
+from t5x_lite.data.batches import Schedule, prefetch
+from t5x_lite.data.store import Store
+from t5x_lite.errors import Interrupted, UserError
+from t5x_lite.tasks.runner import Runner
+from t5x_lite.tasks.task import EvalSet, Evaluation
+from t5x_lite.training import flops, scoring
+from t5x_lite.training.metric_log import MetricLog
+from t5x_lite.training.progress import Progress
+from t5x_lite.training.saver import Saver
+from t5x_lite.training.signals import StopRequest
+from t5x_lite.training.step import State, Trainer
+
+log = logging.getLogger(__name__)
+_PROFILED_STEPS = 5
+
+
+def run_length(config: Config, schedule: Schedule) -> int:
+    if not (config.train.steps or config.train.epochs):
+        raise UserError("Give the run's length with train.steps or train.epochs.")
+    return config.train.steps or math.ceil(config.train.epochs * schedule.steps_per_epoch - 1e-9)
+
+
+def _due(step: int, interval: int) -> bool:
+    return interval > 0 and step % interval == 0
+
+
+def _seconds_at_peak(trainer: Trainer) -> Callable[[int], float]:
+    peak = flops.PEAK.get(trainer.mesh.devices.flat[0].device_kind)
+    per_row = flops.per_step(trainer.task, trainer.abstract_state.params, 1) if peak else 0
+    return lambda rows: rows * per_row / (peak * trainer.mesh.size) if peak else 0.0
+
+
+def _batches(trainer: Trainer, store: Store, schedule: Schedule, steps: range) -> Any:
+    """Each step's rows and batch. A host builds only the rows that its devices hold."""
+    local_rows = functools.cache(functools.partial(sharding.local_rows, trainer.mesh))
+
+    def make(step: int) -> tuple[int, Any]:
+        rows = schedule.rows(step - 1)
+        batch = trainer.task.batch(store, rows.take(local_rows(len(rows))))
+        return len(rows), sharding.place_local_rows(trainer.mesh, batch, len(rows))
+
+    return prefetch(make, steps)
+
+
+@contextlib.contextmanager
+def _profile(folder: files.Path, progress: Progress) -> Iterator[None]:
+    with jax.profiler.trace(str(folder)):
+        yield
+        progress.catch_up()
+
+
+def train(
+    trainer: Trainer,
+    store: Store,
+    schedule: Schedule,
+    eval_sets: Sequence[EvalSet],
+    runner: Runner,
+    workdir: files.Path,
+    stop: StopRequest,
+) -> dict[str, Evaluation]:
+    """Trains from the latest checkpoint on. Returns the last step's evaluation, if it made one."""
+    task, settings = trainer.task, trainer.task.config.train
+    steps = run_length(task.config, schedule)
+    saver = Saver(workdir, settings.keep_checkpoints)
+    state: State = saver.restore(trainer.abstract_state) or trainer.initial_state()
+    start = int(state.step)
+    if start:
+        log.info("Resuming from step %d of %d", start, steps)
+    evaluations: dict[str, Evaluation] = {}
+
+    def evaluate(step: int) -> dict[str, Evaluation]:
+        evaluations = scoring.score(task, runner, state.params, eval_sets)
+        scores = scoring.results(evaluations)
+        if best := scoring.new_best(task, step, scores, saver.best):
+            saver.mark_best(best)
+        samples = [sample for each in evaluations.values() for sample in each.samples]
+        metric_log.evaluation(step, scores, samples)
+        for name, each in scores.items():
+            shown = {metric: each[metric] for metric in task.metrics if metric in each}
+            log.info("step %d, %s", step, scoring.summary(name, shown))
+        return evaluations
+
+    def is_scored(step: int) -> bool:
+        return bool(eval_sets) and (step == steps or _due(step, settings.eval_every))
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(saver.wait)
+        metric_log = stack.enter_context(contextlib.closing(MetricLog(workdir, start)))
+        if start and is_scored(start) and not metric_log.was_scored:
+            evaluations = evaluate(start)  # The run was stopped before it could finish this.
+        progress = Progress(metric_log, start, steps, settings.log_every, _seconds_at_peak(trainer))
+        stack.callback(progress.close)
+        remaining = range(start + 1, steps + 1)
+        batches = stack.enter_context(
+            contextlib.closing(_batches(trainer, store, schedule, remaining))
+        )
+        profiling = stack.enter_context(contextlib.ExitStack())
+
+        for step in remaining:
+            if step == settings.profile_step:
+                profiling.enter_context(_profile(workdir / "profile", progress))
+            with progress.waiting_for_input():
+                rows, batch = next(batches)
+            state, metrics = trainer.step(state, batch)
+            progress.add(step, rows, metrics)
+            if step == settings.profile_step + _PROFILED_STEPS - 1:
+                profiling.close()
+
+            minutes = (time.monotonic() - saver.saved_at) / 60
+            stopping, overdue = stop.poll(0 < settings.checkpoint_minutes < minutes)
+            planned = step == steps or is_scored(step) or _due(step, settings.checkpoint_every)
+            if planned or stopping or overdue:
+                progress.catch_up()
+                with progress.paused():
+                    saver.save(step, state)
+                    if stopping:
+                        raise Interrupted(
+                            f"Stopped and saved at step {step}. The same command resumes."
+                        )
+                    if is_scored(step):
+                        evaluations = evaluate(step)
+    return evaluations

@@ -1,0 +1,110 @@
+"""Writing checkpoints in the background, and keeping the latest few and the best."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from t5x_lite import files, hosts
+from t5x_lite.artifacts import checkpoints
+from t5x_lite.errors import Error
+from t5x_lite.training.step import State
+
+
+def _stored(state: State) -> dict[str, Any]:
+    """The optimiser's arrays go by their paths, so that a checkpoint needs none of its types."""
+    leaves = jax.tree.leaves_with_path(state.optimizer)
+    named = {jax.tree_util.keystr(path, simple=True, separator="-"): x for path, x in leaves}
+    return {"step": state.step, "params": state.params, "optimizer": named}
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+class Saver:
+    """Nothing is deleted until a newer checkpoint is whole."""
+
+    def __init__(self, workdir: files.Path, keep: int) -> None:
+        self._workdir, self._folder, self._keep = workdir, workdir / checkpoints.FOLDER, keep
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        self._writing: int | None = None
+        self.saved_at = time.monotonic()
+        with hosts.leader_first():
+            self._steps = checkpoints.steps(workdir)
+            if hosts.is_leader():
+                self._remove_unfinished()
+        self.best = checkpoints.best(workdir)
+
+    def _remove_unfinished(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for path in list(self._folder.iterdir()) if self._folder.exists() else ():
+            ours = re.fullmatch(r"\d+(\.deleted|\.orbax-checkpoint-tmp.*)?", path.name)
+            if ours and path.name not in map(str, self._steps):
+                path.rmtree()
+
+    def restore(self, abstract: State) -> State | None:
+        """The latest checkpoint, laid out as `abstract`, whatever mesh wrote it."""
+        if not self._steps:
+            return None
+        target = _stored(abstract)
+        tree = checkpoints.restore(self._workdir, self._steps[-1], target)
+        leaves = [tree["optimizer"][name] for name in target["optimizer"]]
+        optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)
+        return State(tree["step"], tree["params"], optimizer)
+
+    @contextlib.contextmanager
+    def _reporting(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many kinds for a full disk.
+            self._writing = None
+            raise Error(
+                f"Saving step {step} in {self._folder} failed: {str(error)[:500]}\n"
+                f"The checkpoints of steps {self._steps} are untouched."
+            ) from error
+
+    def save(self, step: int, state: State) -> None:
+        self.wait()
+        if not _all_finite(state):
+            raise Error(f"The weights after step {step} are not finite, so they were not saved.")
+        with self._reporting(step):
+            self._checkpointer.save(self._folder / str(step), _stored(state))
+        self._writing, self.saved_at = step, time.monotonic()
+
+    def wait(self) -> None:
+        """Returns once the last save is whole, or raises its failure."""
+        if self._writing is None:
+            return
+        with self._reporting(self._writing):
+            self._checkpointer.wait_until_finished()
+        self._steps.append(self._writing)
+        self._writing = None
+        self._prune()
+
+    def mark_best(self, record: dict[str, Any]) -> None:
+        self.wait()
+        self.best = record
+        if hosts.is_leader():
+            files.write_json(self._folder / checkpoints.BEST, record)
+        self._prune()
+
+    def _prune(self) -> None:
+        for step in self._steps[: -self._keep]:
+            if self.best and step == self.best["step"]:
+                continue
+            self._steps.remove(step)
+            if hosts.is_leader():
+                # It stops being a checkpoint at a stroke, so that a kill leaves no half of one.
+                folder = self._folder / str(step)
+                if files.is_bucket(folder):
+                    (folder / checkpoints.COMMITTED).unlink()
+                else:
+                    folder = folder.rename(self._folder / f"{step}.deleted")
+                folder.rmtree()

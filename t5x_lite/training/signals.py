@@ -1,0 +1,41 @@
+"""SIGTERM and Ctrl-C as a request that every host hears at the same step."""
+
+import signal
+import threading
+from typing import Any
+
+from t5x_lite import hosts
+from t5x_lite.errors import Interrupted
+
+
+class StopRequest:
+    """A context in which signals only set a flag. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self._received = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received = True
+
+    def poll(self, flag: bool = False) -> tuple[bool, bool]:
+        """Whether any host has had a signal, and whether any has raised `flag`."""
+        signalled, flagged = zip(*hosts.exchange([self._received, flag]), strict=True)
+        return any(signalled), any(flagged)
+
+    def check(self) -> None:
+        """For work that follows a save, and so can simply be dropped."""
+        if self.poll()[0]:
+            raise Interrupted("Stopped during evaluation. The same command resumes.")

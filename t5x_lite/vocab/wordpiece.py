@@ -1,0 +1,93 @@
+"""WordPiece, for BERT."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from t5x_lite import files
+from t5x_lite.errors import UserError
+from t5x_lite.vocab.base import Vocab, compose
+
+SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+def _tokenizer(ids: dict[str, int], lowercase: bool, strip_accents: bool | None) -> Tokenizer:
+    # No special token is registered, so a literal "[SEP]" in a corpus stays text.
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=lowercase, strip_accents=strip_accents
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+class WordPiece(Vocab):
+    kind = "wordpiece"
+    filename = "vocab.txt"
+
+    def __init__(
+        self,
+        pieces: Sequence[str],
+        lowercase: bool | None = None,
+        strip_accents: bool | None = None,
+    ) -> None:
+        """Without `lowercase`, a vocabulary that has no capital letter is taken as uncased."""
+        if lowercase is None:
+            lowercase = not any(re.match("(##)?[A-Z]", piece) for piece in pieces)
+        self.lowercase, self.strip_accents = lowercase, strip_accents
+        if strip_accents is False or not lowercase:
+            pieces = compose(pieces)
+        self.pieces, self.size = list(pieces), len(pieces)
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        self.special_ids = [ids[special] for special in SPECIALS]
+        self.pad_id, self.unk_id, self.cls_id, self.sep_id, self.mask_id = self.special_ids
+        self.eos_id = self.sep_id
+        self.continues_word = np.array([piece.startswith("##") for piece in pieces])
+        self._tokenizer = _tokenizer(ids, lowercase, strip_accents)
+
+    @classmethod
+    def read(cls, path: files.PathLike, **options: Any) -> "WordPiece":
+        pieces = [line.strip(" \t") for line in files.read_raw_lines(path)]
+        while pieces and not pieces[-1]:
+            pieces.pop()
+        if missing := [special for special in SPECIALS if special not in pieces]:
+            raise UserError(f"{path} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
+        return cls(pieces, **options)
+
+    @classmethod
+    def train(cls, texts: Sequence[str], size: int, lowercase: bool = True) -> "WordPiece":
+        def pieces(size: int, first: Sequence[str]) -> list[str]:
+            tokenizer = _tokenizer({}, lowercase, None)
+            trainer = trainers.WordPieceTrainer(
+                vocab_size=size, special_tokens=list(first), show_progress=False
+            )
+            tokenizer.train_from_iterator(texts, trainer)
+            ids = tokenizer.get_vocab()
+            return sorted(ids, key=ids.__getitem__)
+
+        # The trainer numbers characters in hash order and breaks ties by number. Naming them
+        # beforehand, sorted, makes the same text give the same vocabulary.
+        alphabet = [*SPECIALS, *sorted(pieces(0, []))]
+        if len(alphabet) > size:
+            raise UserError(f"vocab.size is {size}, but the characters alone need {len(alphabet)}.")
+        return cls(pieces(size, alphabet), lowercase)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"lowercase": self.lowercase, "strip_accents": self.strip_accents}
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(list(texts))]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode([int(token) for token in ids])
+
+    def piece(self, token: int) -> str:
+        return self.pieces[token] if token < self.size else f"<{token}>"
+
+    def serialize(self) -> bytes:
+        return "".join(piece + "\n" for piece in self.pieces).encode()

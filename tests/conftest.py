@@ -1,0 +1,73 @@
+"""Every test runs on eight CPU devices, with a cache of its own, and stays on loopback."""
+
+import functools
+import os
+import pathlib
+import socket
+
+import pytest
+
+# Cloud libraries look for a metadata server or a bucket unless they are told not to.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_ROOT="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    GOOGLE_AUTH_TOKEN_FOR_TESTING="dummy",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TF_CPP_MIN_LOG_LEVEL="2",
+)
+# Tiny models spend their time compiling, not running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache(tmp_path_factory):
+    """One for all of xdist's workers, so that they share what they compile."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "cache"
+    os.environ["T5X_LITE_CACHE"] = str(cache)
+    jax.config.update("jax_compilation_cache_dir", str(cache / "xla"))
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(request, monkeypatch):
+    if request.node.get_closest_marker("hub"):
+        return
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        if host not in (None, "localhost", "::1") and not str(host).startswith("127."):
+            raise socket.gaierror(f"tests stay on loopback, and {host} is not")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not os.environ.get("T5X_LITE_TEST_DATA"):
+        pytest.skip("T5X_LITE_TEST_DATA is not set")
+    return pathlib.Path(os.environ["T5X_LITE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """`trained(task)` is the work directory of a tiny run. Tests must not change it."""
+    from support import tiny
+
+    import t5x_lite
+
+    @functools.cache
+    def run(task):
+        workdir = tmp_path_factory.mktemp("runs") / task
+        t5x_lite.train(tiny(task), workdir)
+        return workdir
+
+    return run

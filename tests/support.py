@@ -1,0 +1,60 @@
+"""Tiny configs, and the command line as a process."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+from t5x_lite import config as configs
+
+ROOT = pathlib.Path(__file__).parent.parent
+TASKS = ("translation", "masked_lm", "classification")
+_TINY = {
+    "data.train": "synthetic:test",  # 200 sentences.
+    "data.eval": "synthetic:dev",
+    "data.test": "",
+    "data.max_length": 32,
+    "vocab.size": 200,
+    "model.layers": 1,
+    "model.hidden_size": 16,
+    "model.mlp_size": 32,
+    "model.heads": 2,
+    "model.dropout": 0.1,
+    "train.steps": 4,
+    "train.batch_tokens": 32 * 32,
+    "train.batch_size": 32,
+    "train.log_every": 1,
+    "eval.max_examples": 11,
+    "eval.batch_size": 8,
+    "decode.extra_length": 2,
+    "decode.max_source_length": 16,
+    "decode.beam_size": 2,
+    "optimizer.warmup_steps": 1,
+}
+
+
+def tiny_settings(task, **changes):
+    """Keys are written `train__steps`."""
+    return _TINY | {"task": task} | {key.replace("__", "."): x for key, x in changes.items()}
+
+
+def tiny(task="translation", **changes):
+    """A config of 32 rows of 32 tokens that trains in a few seconds."""
+    recipe = "demo" if task == "translation" else "bert_demo"
+    return configs.load(recipe, tiny_settings(task, **changes))
+
+
+def tiny_flags(task="translation", **changes):
+    """The same, as arguments for `train`."""
+    flags = [f"--config.{key}={value}" for key, value in tiny_settings(task, **changes).items()]
+    return ["--config=" + ("demo" if task == "translation" else "bert_demo"), *flags]
+
+
+def command(*args):
+    return [sys.executable, "-m", "t5x_lite", *map(str, args)]
+
+
+def run(*args, env=None, **options):
+    """`t5x-lite ARGS` in a process of its own, with one device unless `env` says otherwise."""
+    options = {"capture_output": True, "text": True, "timeout": 300} | options
+    return subprocess.run(command(*args), env=os.environ | (env or {}), **options)
