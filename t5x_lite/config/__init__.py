@@ -117,12 +117,13 @@ def override(config: Config, changes: Iterable[str] | Mapping[str, Any]) -> Conf
             near = near or difflib.get_close_matches(name, known, 1, 0)
             raise UserError(f"Unknown config key {name!r}. Did you mean {near[0]!r}?")
         group, _, leaf = name.rpartition(".")
-        kind = (config[group] if group else config).get_type(leaf)
+        section = config[group] if group else config
+        kind = section.get_type(leaf)
         if value is True and kind is not bool:
             raise UserError(f"{name} needs a value: --config.{name}=VALUE")
-        config[name] = None if value is None else _parse(name, str(value), kind)
+        section[leaf] = None if value is None else _parse(name, str(value), kind)
         if name in _RUN_LENGTHS and config[name] and _RUN_LENGTHS[name] not in changes:
-            config[_RUN_LENGTHS[name]] = None
+            section[_RUN_LENGTHS[name].removeprefix("train.")] = None
     validate(config)
     return config
 
