@@ -137,13 +137,18 @@ def _peek(stream: IO[bytes], size: int) -> bytes:
 
 
 @contextlib.contextmanager
+def _unzipped(raw: IO[bytes], name: PathLike) -> Iterator[IO[bytes]]:
+    try:
+        yield gzip.GzipFile(fileobj=raw) if _peek(raw, 3) == b"\x1f\x8b\x08" else raw  # type: ignore[misc]
+    except GZIP_ERRORS as error:
+        raise UserError(f"{name} is a damaged gzip file: {error}") from None
+
+
+@contextlib.contextmanager
 def open_bytes(name: PathLike) -> Iterator[IO[bytes]]:
     """A seekable stream of a file's bytes, unzipped if its content is gzip."""
-    with _open_raw(name) as raw:
-        try:
-            yield gzip.GzipFile(fileobj=raw) if _peek(raw, 3) == b"\x1f\x8b\x08" else raw  # type: ignore[misc]
-        except GZIP_ERRORS as error:
-            raise UserError(f"{name} is a damaged gzip file: {error}") from None
+    with _open_raw(name) as raw, _unzipped(raw, name) as stream:
+        yield stream
 
 
 def read_bytes(name: PathLike) -> bytes:
@@ -151,9 +156,12 @@ def read_bytes(name: PathLike) -> bytes:
         return stream.read()
 
 
+def _marked_encoding(head: bytes) -> str | None:
+    return next((name for mark, name in _MARKS if head.startswith(mark)), None)
+
+
 def _decoder(stream: IO[bytes], encoding: str) -> TextIO:
-    head = _peek(stream, 4)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), encoding)
+    encoding = _marked_encoding(_peek(stream, 4)) or encoding
     try:
         # Bad bytes become lone surrogates, so that the error can name their line.
         text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="\n")
@@ -206,6 +214,19 @@ def parse_json(text: str | bytes, where: str) -> Any:
 
 def read_json(name: PathLike, encoding: str = "utf-8") -> Any:
     return parse_json("\n".join(read_raw_lines(name, encoding, limit=2**28)), str(name))
+
+
+def decode_json(data: bytes, where: str, limit: int) -> Any:
+    """Parses a request's body as a file is parsed. `limit` bounds its bytes once unzipped."""
+    with _unzipped(io.BytesIO(data), where) as stream:
+        content = stream.read(limit + 1)
+    if len(content) > limit:
+        raise UserError(f"{where}: larger than {limit:,} bytes.")
+    try:
+        text = content.decode(_marked_encoding(content) or "utf-8")
+    except UnicodeError as error:
+        raise UserError(f"{where}: not UTF-8 text: {error}") from None
+    return parse_json(text, where)
 
 
 def digest(name: PathLike) -> str:
