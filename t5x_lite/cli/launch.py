@@ -1,0 +1,138 @@
+"""Create a Cloud TPU, train on all its workers, and stop or delete it."""
+
+import argparse
+import logging
+import re
+from pathlib import Path
+
+from t5x_lite import config
+from t5x_lite.tpu import gcloud
+from t5x_lite.tpu.launcher import Job, Launcher
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("name", metavar="NAME", help="the TPU's name")
+        sub.add_argument("--zone", help="default: gcloud's compute/zone")
+        sub.add_argument("--project", help="default: gcloud's project")
+        sub.add_argument("--dry-run", action="store_true", help="only print the gcloud commands")
+        return sub
+
+    create = action("create", "create a TPU")
+    create.add_argument(
+        "--tpu", "--accelerator-type", required=True, metavar="TYPE", help="v3-8, v3-32, v5e-8, ..."
+    )
+    create.add_argument("--spot", action="store_true", help="cheaper, but may be preempted")
+    create.add_argument("--version", metavar="IMAGE", help="default: the image for that type")
+    create.add_argument(
+        "--gcloud-flag",
+        action="append",
+        default=[],
+        metavar="FLAG",
+        help="passed on as it is, as in --gcloud-flag=--network=research; repeatable",
+    )
+
+    _add_run_arguments(action("run", "copy the code, install it, and train on every worker"))
+    action("status", "show the state of the TPU and of each worker")
+
+    logs = action("logs", "print the end of the workers' logs")
+    logs.add_argument("--worker", type=_worker, default="all", help="a number, or all (default)")
+    logs.add_argument("--lines", type=_count, default=40, help="from each worker (default: 40)")
+    logs.add_argument("--follow", action="store_true", help="keep printing new lines")
+
+    stop = action("stop", "make the run save and exit; the TPU stays")
+    stop.add_argument("--timeout", type=_count, default=300, help="seconds to wait (default: 300)")
+    stop.add_argument("--force", action="store_true", help="kill the run after the timeout")
+
+    delete = action("delete", "delete the TPU and its disks")
+    delete.add_argument("--yes", action="store_true", help="do not ask for confirmation")
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(overrides=[])
+    parser.add_argument(
+        "--config",
+        required=True,
+        help="a recipe's file or name; change keys with --config.KEY=VALUE",
+    )
+    parser.add_argument("--workdir", help="gs://BUCKET/FOLDER; optional on a single host")
+    parser.add_argument("--code", type=Path, help="the checkout to send (default: this one)")
+    parser.add_argument(
+        "--python", default=Job.python, help="on the workers (default: %(default)s)"
+    )
+    parser.add_argument("--extras", default=Job.extras, help="to install (default: %(default)s)")
+    parser.add_argument(
+        "--env", action="append", default=[], metavar="NAME=VALUE", help="for the run; repeatable"
+    )
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="stay, and recreate the TPU and resume if it is preempted",
+    )
+    parser.add_argument(
+        "--poll-seconds", type=_seconds, default=60, help="between looks (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--max-restarts", type=_count, default=3, help="after crashes on one TPU (default: 3)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    launcher = Launcher(gcloud.Tpu(args.name, args.zone, args.project), args.dry_run)
+    match args.action:
+        case "create":
+            launcher.create(gcloud.Spec.parse(args.tpu, args.version, args.spot, args.gcloud_flag))
+        case "run":
+            _train(launcher, args)
+        case "status":
+            launcher.status()
+        case "logs":
+            launcher.logs(args.worker, args.lines, args.follow)
+        case "stop":
+            launcher.stop(args.timeout, args.force)
+        case "delete":
+            launcher.delete(ask=not args.yes)
+
+
+def _train(launcher: Launcher, args: argparse.Namespace) -> None:
+    # A typo should cost a second here, not an install on a TPU that is being paid for.
+    config.load(args.config, args.overrides)
+    code = args.code or _checkout()
+    job = Job(code, args.config, args.workdir, args.overrides, args.env, args.python, args.extras)
+    if not args.watch:
+        launcher.run(job)
+        return
+    try:
+        launcher.watch(job, args.poll_seconds, args.max_restarts)
+    except KeyboardInterrupt:
+        log.warning("No longer watching. The run goes on; repeat the command to watch it again.")
+        raise
+
+
+def _checkout() -> Path:
+    """The checkout this package runs from or, if it came from a wheel, the current folder."""
+    root = Path(__file__).resolve().parents[2]
+    return root if (root / "pyproject.toml").is_file() else Path.cwd()
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]+", text):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 up, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
+    return float(text)
+
+
+def _worker(text: str) -> str:
+    if not re.fullmatch(r"all|[0-9]+", text):
+        raise argparse.ArgumentTypeError(f"expected a worker's number or 'all', not {text!r}")
+    return text
