@@ -13,6 +13,7 @@ from t5x_lite.errors import UserError
 from t5x_lite.vocab import SentencePiece, Vocab, WordPiece
 
 Fetch = Callable[[str], files.Path | None]  # A file of the model, if it has that file.
+_SETTINGS = "tokenizer_config.json"
 _FAMILIES: dict[str, Any] = {"bert": hf_bert, "t5": hf_t5}
 
 
@@ -30,7 +31,9 @@ def from_hub(repository: str) -> Fetch:
             return files.Path(huggingface_hub.hf_hub_download(repository, name))
         except Exception as error:  # The hub passes on the errors of its HTTP client.
             unreachable = isinstance(error, LocalEntryNotFoundError)
-            if isinstance(error, EntryNotFoundError) and not unreachable:
+            # Offline, or through a mirror, a file that does not exist looks unreachable. Without
+            # this one, casing is read off the vocabulary.
+            if isinstance(error, EntryNotFoundError) and (not unreachable or name == _SETTINGS):
                 return None
             raise UserError(
                 f"{repository!r} is no work directory, export or checkpoint here, and Hugging "
@@ -44,7 +47,7 @@ def _read_vocab(fetch: Fetch, architecture: str) -> Vocab | None:
     if architecture == "t5":
         file = fetch("spiece.model")
         return SentencePiece.read(file) if file else None
-    file = fetch("tokenizer_config.json")
+    file = fetch(_SETTINGS)
     settings = files.read_json(file) if file else {}
     options = {
         "lowercase": settings.get("do_lower_case"),
@@ -119,5 +122,5 @@ def write(folder: files.Path, model: Artifact, weights: Weights) -> None:
     tensors.write(folder / tensors.FILENAME, arrays, format="pt")
     if model.vocab:
         files.write(folder / model.vocab.filename, model.vocab.serialize())
-        files.write_json(folder / "tokenizer_config.json", tokenizer_config)
+        files.write_json(folder / _SETTINGS, tokenizer_config)
     files.write_json(folder / "config.json", config)
