@@ -4,14 +4,17 @@ Messages go through the key-value store of `jax.distributed`, not through the de
 never make a device wait, and a host can wait hours for the leader to prepare data.
 """
 
+import atexit
+import concurrent.futures
 import contextlib
 import itertools
 import json
 import logging
 import os
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,8 +24,10 @@ from jax._src import hardware_utils, xla_bridge
 from t5x_lite.errors import Error, Interrupted, UserError
 
 log = logging.getLogger(__name__)
-_FAILED = "t5x_lite/failed"
-_FAREWELL_SECONDS = 20
+_CAUSE, _LEAVING = "t5x_lite/cause", "t5x_lite/leaving"
+_GRACE_SECONDS = 5  # For a process to hear of a peer's failure in its own time.
+_FAREWELL_SECONDS = 15  # For a failed process to wait until the others have heard.
+_joining, _ending = threading.Event(), threading.Event()
 _rounds = itertools.count()
 
 
@@ -37,54 +42,93 @@ def _on_tpu_vm() -> bool:
     return wanted and hardware_utils.num_available_tpu_chips_and_device_id()[0] > 1
 
 
-def _join(settings: Any) -> None:
+def _cluster(settings: Any) -> dict[str, Any] | None:
+    """How to find the others: as given, from Slurm or, if empty, from the TPU. None if alone."""
     coordinator = _setting(settings.coordinator, "T5X_LITE_COORDINATOR")
     count = _setting(settings.count, "T5X_LITE_PROCESS_COUNT")
     index = _setting(settings.index, "T5X_LITE_PROCESS_ID")
-    options: dict[str, Any] = {}
     if coordinator or count is not None or index is not None:
-        numbers = str(count).isdigit() and str(index).isdigit() and int(index) < int(count)
-        if not (coordinator and ":" in coordinator and numbers):
+        numbers = str(count).isdecimal() and str(index).isdecimal() and int(index) < int(count)
+        host, _, port = (coordinator or "").rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16 and numbers):
             raise UserError(
                 "Several hosts need hosts.coordinator (HOST:PORT), hosts.count and a hosts.index "
                 f"below the count; these are {coordinator!r}, {count!r} and {index!r}."
             )
-        options = {
+        loopback = host == "localhost" or host.startswith("127.")
+        return {
             "coordinator_address": coordinator,
+            "coordinator_bind_address": coordinator if loopback else None,
             "num_processes": int(count),
             "process_id": int(index),
             "cluster_detection_method": "deactivate",
         }
-        if coordinator.startswith(("127.", "localhost:")):
-            options["coordinator_bind_address"] = coordinator
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        options = {"cluster_detection_method": "slurm"}
-    elif not _on_tpu_vm() or xla_bridge.backends_are_initialized():
-        return  # One process, or a notebook that already uses its one host's devices.
-    # A peer that never comes aborts the process from C++, so the reason has to be given first.
-    log.info(
-        "Waiting up to %d s (hosts.timeout) for all processes to join. If the run aborts here, "
-        "one did not start or cannot reach the coordinator.",
-        settings.timeout,
-    )
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        return {"cluster_detection_method": "slurm"}
+    # A notebook may already be using its one host's devices.
+    return {} if _on_tpu_vm() and not xla_bridge.backends_are_initialized() else None
+
+
+def _initialize(cluster: dict[str, Any], timeout: int) -> None:
+    """In a thread, since JAX is deaf to signals meanwhile and aborts when a peer never comes."""
+    joined: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def initialize() -> None:
+        try:
+            jax.distributed.initialize(
+                initialization_timeout=timeout + _FAREWELL_SECONDS,
+                heartbeat_timeout_seconds=timeout,
+                shutdown_timeout_seconds=timeout,
+                **cluster,
+            )
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
     jax.config.update("jax_enable_preemption_service", False)  # We handle SIGTERM ourselves.
-    jax.distributed.initialize(
-        initialization_timeout=settings.timeout,
-        heartbeat_timeout_seconds=settings.timeout,
-        **options,
-    )
-    log.info("Joined. A process that is silent for %d s ends the run.", settings.timeout)
+    _joining.set()
+    threading.Thread(target=initialize, daemon=True).start()
+    if not concurrent.futures.wait([joined], timeout).done:
+        raise Error(
+            f"Not all processes joined within {timeout} s (hosts.timeout). One did not start, or "
+            f"cannot reach the coordinator at {_distributed.global_state.coordinator_address}."
+        )
+    _joining.clear()
+    joined.result()
+
+
+def _join(cluster: dict[str, Any], timeout: int) -> None:
+    log.info("Waiting up to %d s for all processes to join", timeout)
+    try:
+        _initialize(cluster, timeout)
+    except (ValueError, RuntimeError) as error:
+        if cluster or not isinstance(error, ValueError):
+            raise UserError(f"Cannot join the other processes: {error}") from None
+        log.info("These TPUs belong to no slice that JAX can find, so this host runs alone.")
+        return
+    log.info("Joined. A process that is silent for %d s (hosts.timeout) aborts the run.", timeout)
+    watcher = threading.Thread(target=_watch, daemon=True)
+    watcher.start()
+    atexit.register(watcher.join)  # These run last to first, and before JAX disconnects.
+    atexit.register(_ending.set)
 
 
 def start(settings: Any) -> None:
     """Joins the other processes, if any, and checks the devices. `settings` is `config.hosts`."""
-    if not jax.distributed.is_initialized():
-        _join(settings)
-    if settings.platform and jax.default_backend() != settings.platform:
+    if not jax.distributed.is_initialized() and (cluster := _cluster(settings)) is not None:
+        _join(cluster, settings.timeout)
+    remedy = "Install the [tpu] or [cuda] extra, and check that no other process holds the devices."
+    try:
+        found = jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # The second: a platform without its plugin.
+        # JAX's own advice, to fall back to whatever is there, is not ours.
+        reason = str(error).partition(" (set JAX_PLATFORMS")[0]
+        asked = jax.config.jax_platforms or "its"  # type: ignore[attr-defined]
+        raise UserError(f"JAX cannot start {asked} devices. {reason}\n{remedy}") from None
+    if settings.platform and found != settings.platform:
         raise UserError(
-            f"hosts.platform is {settings.platform!r}, but JAX found only "
-            f"{jax.default_backend()} devices. Install the [tpu] or [cuda] extra, and check "
-            "that no other process holds the devices."
+            f"hosts.platform is {settings.platform!r}, but JAX found only {found} devices.\n"
+            + remedy
         )
 
 
@@ -96,38 +140,64 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def _receive(client: Any, key: str) -> Any:
+def _client() -> Any:
+    return _distributed.global_state.client
+
+
+def _peer_failure() -> Error | None:
+    for _, cause in _client().key_value_dir_get(_CAUSE):
+        status, message = json.loads(cause)
+        return {2: UserError, 75: Interrupted}.get(status, Error)(message)
+    return None
+
+
+def _watch() -> None:
+    """Ends a process that waits for a failed peer where it cannot hear: in a step or a save."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX reports a lost coordinator.
+        while not _ending.wait(1):
+            if (failure := _peer_failure()) and not _ending.wait(_GRACE_SECONDS):
+                log.error("%s", failure)
+                abandon(failure, failure.exit_status)
+
+
+def _receive(key: str) -> Any:
     while True:
         try:
-            return json.loads(client.blocking_key_value_get(key, 1000))
+            return json.loads(_client().blocking_key_value_get(key, 1000))
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
-                raise Error(f"Lost contact with process 0: {error}") from None
-        for _, failure in client.key_value_dir_get(_FAILED):
-            status, message = json.loads(failure)
-            raise {kind.exit_status: kind for kind in (Error, UserError, Interrupted)}[status](
-                message
-            )
+                raise Error(f"Lost contact with the other processes: {error}") from None
+        if failure := _peer_failure():
+            raise failure
 
 
 def exchange(value: Any = None) -> list[Any]:
     """Waits for every process and returns each one's JSON value, the leader's first."""
     if count() == 1:
         return [value]
-    client: Any = _distributed.global_state.client
-    turn, me = next(_rounds), jax.process_index()
-    client.key_value_set(f"t5x_lite/{turn}/{me}", json.dumps(value))
-    values = [_receive(client, f"t5x_lite/{turn}/{peer}") for peer in range(count())]
-    if turn:  # Everyone has begun this turn, so everyone has read the last.
-        client.key_value_delete(f"t5x_lite/{turn - 1}/{me}")
+    turn = next(_rounds)
+    # The leader collects and answers, so messages grow with the hosts and not with their square.
+    _client().key_value_set(f"t5x_lite/{turn}/{jax.process_index()}", json.dumps(value))
+    if not is_leader():
+        return _receive(f"t5x_lite/{turn}/all")
+    values = [_receive(f"t5x_lite/{turn}/{peer}") for peer in range(count())]
+    _client().key_value_set(f"t5x_lite/{turn}/all", json.dumps(values))
+    _client().key_value_delete(f"t5x_lite/{turn - 1}/")  # Who began this turn has read the last.
     return values
 
 
-def agree(value: Any, what: str) -> None:
-    values = exchange(value)
-    if any(other != values[0] for other in values):
-        listing = "\n".join(f"  process {index}: {other}" for index, other in enumerate(values))
-        raise UserError(f"The hosts disagree on {what}:\n{listing}")
+def agree(values: Mapping[str, Any]) -> None:
+    """Refuses to go on unless every process has the same JSON value under each name."""
+    everyones = exchange(values)
+    lines = [
+        f"  {name}: {everyones[0].get(name)!r} in process 0, {theirs.get(name)!r} in process {peer}"
+        for peer, theirs in enumerate(everyones)
+        for name in sorted({*everyones[0], *theirs})
+        if theirs.get(name) != everyones[0].get(name)
+    ]
+    if lines:
+        remedy = "Give every host the same command, code and files."
+        raise UserError("\n".join(["The hosts disagree:", *lines[:12], remedy]))
 
 
 @contextlib.contextmanager
@@ -140,25 +210,47 @@ def leader_first() -> Iterator[None]:
         exchange()
 
 
+@contextlib.contextmanager
+def chatter_to_stderr() -> Iterator[None]:
+    """The library that links CPU hosts writes to standard output, which is for results."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _say_farewell(error: BaseException, status: int) -> None:
+    """Stays until all have heard: without the coordinator or a link, they would abort mutely."""
+    state, deadline = _distributed.global_state, time.monotonic() + _FAREWELL_SECONDS
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Only the first cause is kept.
+        cause = json.dumps([status, f"Process {state.process_id} ended: {error}"])
+        _client().key_value_set(f"{_CAUSE}/first", cause)
+    _client().key_value_set(f"{_LEAVING}/{state.process_id}", "", allow_overwrite=True)
+    while time.monotonic() < deadline:
+        if len(_client().key_value_dir_get(_LEAVING)) == state.num_processes:
+            break
+        time.sleep(0.1)
+    if state.process_id == 0:  # The coordinator goes last.
+        time.sleep(2)
+
+
 def abandon(error: BaseException, status: int) -> None:
-    """Ends one of several processes at once, telling the others why. Does nothing in a lone one.
+    """Ends one of several processes, telling the others why. Does nothing in a lone one.
 
     An ordinary exit would wait minutes for peers that are themselves waiting for this process.
     """
-    state = _distributed.global_state
-    if state.client is None or state.num_processes == 1:
+    if not _joining.is_set() and (not _client() or _distributed.global_state.num_processes == 1):
         return
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        failure = json.dumps([status, f"Process {state.process_id} ended: {error}"])
-        state.client.key_value_set(f"{_FAILED}/{state.process_id}", failure)
-        # Process 0 runs the coordinator, without which the others abort before they can report.
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while state.process_id == 0 and time.monotonic() < deadline:
-            if len(state.client.key_value_dir_get(_FAILED)) == state.num_processes:
-                break
-            time.sleep(0.1)
-    if state.process_id == 0:
-        time.sleep(0.5)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    _ending.set()
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if not _joining.is_set():
+            _say_farewell(error, status)
+    finally:
+        os._exit(status)

@@ -13,6 +13,7 @@ from t5x_lite.tasks import datasets, parameters, setup
 from t5x_lite.tasks.runner import Runner
 from t5x_lite.training import scoring
 from t5x_lite.training import workdir as workdirs
+from t5x_lite.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def evaluate(
     elif config is None or checkpoint:
         raise UserError("Give --workdir, to score a run, or --config without --checkpoint.")
     mesh = runtime.start(config)
+    hosts.agree(workdirs.shared_settings(config))
     with hosts.leader_first():
         task = tasks.find(config.task)(
             config, model or setup.describe(config), jax.default_backend()
@@ -45,10 +47,13 @@ def evaluate(
         sets = [data for group in datasets.sets_to_score(task) for data in group]
     if not sets:
         raise UserError("There is nothing to score. Give --config.data.test=SOURCE.")
+    hosts.agree({"the checkpoint": task.model.version, **scoring.fingerprints(sets)})
     if task.model.read_weights is None:
         log.warning("Scoring an untrained model: there is neither --workdir nor init_from.")
     params = parameters.create(task, mesh, complete=model is not None)
-    evaluations = scoring.score(task, Runner(mesh, config.eval.batch_size), params, sets)
+    with StopRequest() as stop:
+        runner = Runner(mesh, config.eval.batch_size, stop.check)
+        evaluations = scoring.score(task, runner, params, sets)
     own = workdir is not None and task.model.version.startswith(("step", "avg"))
     folder = files.path(workdir if own else workdirs.default(config))  # type: ignore[arg-type]
     scoring.save_outputs(task, evaluations, folder / "outputs" / task.model.version)

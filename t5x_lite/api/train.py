@@ -9,6 +9,7 @@ from t5x_lite import artifacts, files, hosts, sharding, tasks
 from t5x_lite import config as configs
 from t5x_lite.api import runtime
 from t5x_lite.artifacts import checkpoints, native
+from t5x_lite.errors import UserError
 from t5x_lite.tasks import datasets, parameters, setup
 from t5x_lite.tasks.runner import Runner
 from t5x_lite.training import loop, scoring
@@ -17,6 +18,14 @@ from t5x_lite.training.signals import StopRequest
 from t5x_lite.training.step import Trainer
 
 log = logging.getLogger(__name__)
+
+
+def _check_averaging(config: configs.Config) -> None:
+    which, keep = config.eval.checkpoint, config.train.keep_checkpoints
+    if which.startswith("avg:") and int(which.removeprefix("avg:")) > keep:
+        raise UserError(
+            f"eval.checkpoint is {which}, but train.keep_checkpoints keeps only {keep}. Keep more."
+        )
 
 
 def train(config: configs.Config | str, workdir: files.PathLike | None = None) -> scoring.Results:
@@ -29,10 +38,10 @@ def train(config: configs.Config | str, workdir: files.PathLike | None = None) -
     mesh = runtime.start(config)
     shards, kind = sharding.row_shards(mesh), tasks.find(config.task)
     datasets.batch_rows(kind, config, shards)
-    shared = {key: x for key, x in configs.flatten(config).items() if not key.startswith("hosts.")}
-    hosts.agree(files.fingerprint(shared | {"data.cache_dir": None}), "the config")
+    hosts.agree(workdirs.shared_settings(config))
+    _check_averaging(config)
 
-    with workdirs.claim(folder):
+    with workdirs.claim(folder) as confirm:
         if hosts.count() > 1 and not config.data.cache_dir:
             config.data.cache_dir = str(folder / "cache")
         with hosts.leader_first():
@@ -44,9 +53,10 @@ def train(config: configs.Config | str, workdir: files.PathLike | None = None) -
             data = datasets.TrainingData(task)
             schedule = data.schedule(shards)
             eval_sets, test_sets = datasets.sets_to_score(task, data)
-        sizes = [len(each.store) for each in eval_sets + test_sets]
-        hosts.agree([data.key, sizes], "the vocabulary and data")
+        prints = scoring.fingerprints(eval_sets + test_sets)
+        hosts.agree({"the vocabulary and training data": data.key, **prints})
         trainer = Trainer(task, mesh, loop.run_length(config, schedule))
+        confirm()
         workdirs.record(folder, model, data.contents, earlier)
 
         size = sum(leaf.size for leaf in jax.tree.leaves(trainer.abstract_state.params))
@@ -58,7 +68,9 @@ def train(config: configs.Config | str, workdir: files.PathLike | None = None) -
         log.info("%s", scoring.summary("data.train", counts))
         with StopRequest() as stop:
             runner = Runner(mesh, config.eval.batch_size, stop.check)
-            evaluations = loop.train(trainer, data.store, schedule, eval_sets, runner, folder, stop)
+            evaluations = loop.train(
+                trainer, data.store, schedule, eval_sets, runner, folder, stop, confirm
+            )
             hosts.exchange()  # The leader has finished with the checkpoints.
 
             # The scores are those of the stored weights, read as eval.py reads them.
@@ -69,7 +81,9 @@ def train(config: configs.Config | str, workdir: files.PathLike | None = None) -
             if unscored := [each for each in eval_sets + test_sets if each.name not in evaluations]:
                 params = parameters.create(task, mesh, complete=True)
                 evaluations |= scoring.score(task, runner, params, unscored)
-        scoring.save_outputs(task, evaluations, folder / "outputs" / final.version)
-        if hosts.is_leader():
-            files.write_json(folder / "results.json", scoring.results(evaluations))
+            confirm()
+            scoring.save_outputs(task, evaluations, folder / "outputs" / final.version)
+            if hosts.is_leader():
+                files.write_json(folder / workdirs.RESULTS, scoring.results(evaluations))
+            hosts.exchange()  # No host reports success before the results are written.
     return scoring.results(evaluations)

@@ -17,7 +17,7 @@ COMMITTED = "commit_success.txt"
 
 def steps(workdir: files.Path) -> list[int]:
     folder = workdir / FOLDER
-    found = [path for path in folder.iterdir() if path.name.isdigit()] if folder.exists() else []
+    found = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
     if files.is_bucket(workdir):
         found = [path for path in found if (path / COMMITTED).exists()]
     return sorted(int(path.name) for path in found)
@@ -26,7 +26,8 @@ def steps(workdir: files.Path) -> list[int]:
 def best(workdir: files.Path) -> dict[str, Any] | None:
     """The best checkpoint's `step` and `value`, and the `criterion` that it won by."""
     file = workdir / FOLDER / BEST
-    return files.read_json(file) if file.exists() else None
+    record = files.read_json(file) if file.exists() else None
+    return record if record and record["step"] in steps(workdir) else None
 
 
 def resolve(workdir: files.Path, which: str, strict: bool = True) -> list[int]:
@@ -41,7 +42,7 @@ def resolve(workdir: files.Path, which: str, strict: bool = True) -> list[int]:
         if (record := best(workdir)) is None:
             if not strict:
                 return kept[-1:]
-            raise UserError(f"{workdir} has no best checkpoint: it was never scored on data.eval.")
+            raise UserError(f"{workdir} has no best checkpoint: none of {kept} won on data.eval.")
         which = str(record["step"])
     if which.isdigit():
         if int(which) not in kept:

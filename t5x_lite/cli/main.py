@@ -5,9 +5,10 @@ import importlib
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from t5x_lite import config as configs
 from t5x_lite.api.logs import show_logs
@@ -58,14 +59,34 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
+def _is_interrupt(error: BaseException | None) -> bool:
+    """A library that is being imported may wrap the interrupt in an error of its own."""
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__cause__)
+    )
+
+
 def _report(error: BaseException) -> int:
-    if isinstance(error, KeyboardInterrupt):
-        error = Interrupted("Stopped.")
+    if isinstance(error, BrokenPipeError):  # As in `t5x-lite inspect | head`.
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except BrokenPipeError:  # Python would try once more as it exits, and complain.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 128 + signal.SIGPIPE  # Not 0: the reader may have left in the middle of a run.
     if isinstance(error, Error | OSError):
         print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
     else:
         traceback.print_exception(error)
     return getattr(error, "exit_status", 1)
+
+
+def _repeat_lost_signal(lost: Any) -> None:
+    """Python drops an interrupt that lands in a finaliser, or in JAX's hook in the collector."""
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,9 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_logs()
         args.run(args)
         sys.stdout.flush()
-    except BrokenPipeError:  # As in `t5x-lite inspect | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (Exception, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt) as raised:
+        error = Interrupted("Stopped.") if _is_interrupt(raised) else raised
         status = _report(error)
         if hosts := sys.modules.get("t5x_lite.hosts"):
             hosts.abandon(error, status)
@@ -89,6 +109,7 @@ def entry(argv: Sequence[str] | None = None) -> NoReturn:
     """`main` as a process."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = _repeat_lost_signal
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main(argv))

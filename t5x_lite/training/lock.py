@@ -2,20 +2,20 @@
 
 import contextlib
 import fcntl
-import json
+import itertools
 import logging
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from t5x_lite import files
-from t5x_lite.errors import UserError
+from t5x_lite.errors import Error, UserError
 
 log = logging.getLogger(__name__)
 LEASE_SECONDS = 30.0
+Confirm = Callable[[], None]  # Raises if the work directory has been lost to another run.
 
 
 def _refusal(workdir: files.Path) -> UserError:
@@ -23,8 +23,9 @@ def _refusal(workdir: files.Path) -> UserError:
 
 
 @contextlib.contextmanager
-def _file_lock(workdir: files.Path) -> Iterator[None]:
+def _file_lock(workdir: files.Path) -> Iterator[Confirm]:
     """The kernel releases it when its holder dies."""
+    workdir.mkdir(parents=True, exist_ok=True)
     with open(workdir / ".lock", "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -32,52 +33,64 @@ def _file_lock(workdir: files.Path) -> Iterator[None]:
             raise _refusal(workdir) from None
         except OSError as error:
             log.warning("This file system has no locks (%s): start only one run here.", error)
-        yield
+        yield lambda: None
 
 
 @contextlib.contextmanager
-def _lease(workdir: files.Path) -> Iterator[None]:
+def _lease(workdir: files.Path) -> Iterator[Confirm]:
     """A bucket has no locks, so the holder keeps rewriting a file. Clocks need not agree."""
-    file, owner = workdir / ".lease", f"{socket.gethostname()} {uuid.uuid4().hex}"
+    file, owner = workdir / ".lease", f"{uuid.uuid4().hex} {socket.gethostname()}"
+    renewals, released, lost = itertools.count(), threading.Event(), threading.Event()
 
-    def read() -> Any:
+    def read() -> str:
         try:
-            return json.loads(file.read_text())
+            return file.read_text()
         except FileNotFoundError:
-            return None
+            return ""
 
     def renew() -> None:
-        files.write_json(file, {"owner": owner, "time": time.time()})
+        files.write(file, f"{owner} {next(renewals):012}\n")
 
-    if (found := read()) is not None:
+    def is_anothers() -> bool:
+        return (text := read()) != "" and not text.startswith(owner)
+
+    def keep() -> None:
+        while not released.wait(LEASE_SECONDS / 6):
+            try:
+                if is_anothers():
+                    lost.set()
+                    return
+                renew()
+            except Exception as error:  # The next attempt may well succeed.
+                log.warning("Could not renew the lease on %s: %s", workdir, error)
+
+    def confirm() -> None:
+        if lost.is_set():
+            raise Error(f"Another run took over {workdir} while this one was stalled.")
+
+    if found := read():
         log.info("Waiting %d s to see whether the last run here is still alive", LEASE_SECONDS)
         deadline = time.monotonic() + LEASE_SECONDS
-        while time.monotonic() < deadline and (now := read()) is not None:
+        while time.monotonic() < deadline and (now := read()):
             if now != found:
                 raise _refusal(workdir)
             time.sleep(LEASE_SECONDS / 30)
     renew()
     time.sleep(LEASE_SECONDS / 15)  # Of two runs that start together, the later writer wins.
-    if (read() or {}).get("owner") != owner:
+    if is_anothers():
         raise _refusal(workdir)
-    released = threading.Event()
-
-    def keep() -> None:
-        while not released.wait(LEASE_SECONDS / 6):
-            try:
-                renew()
-            except Exception as error:  # The next attempt may well succeed.
-                log.warning("Could not renew the lease on %s: %s", workdir, error)
-
     keeper = threading.Thread(target=keep, daemon=True)
     keeper.start()
     try:
-        yield
+        yield confirm
     finally:
         released.set()
         keeper.join()
-        file.unlink(missing_ok=True)
+        with contextlib.suppress(Exception):  # A lease that stays behind expires.
+            if not is_anothers():
+                file.unlink()
 
 
-def hold(workdir: files.Path) -> contextlib.AbstractContextManager[None]:
+def hold(workdir: files.Path) -> contextlib.AbstractContextManager[Confirm]:
+    """Makes the folder, but never a bucket."""
     return _lease(workdir) if files.is_bucket(workdir) else _file_lock(workdir)

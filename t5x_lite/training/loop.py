@@ -4,13 +4,15 @@ import contextlib
 import functools
 import logging
 import math
+import pathlib
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from t5x_lite import files, sharding
+from t5x_lite import files, hosts, sharding
 from t5x_lite.config import Config
 from t5x_lite.data.batches import Schedule, prefetch
 from t5x_lite.data.store import Store
@@ -18,11 +20,13 @@ from t5x_lite.errors import Interrupted, UserError
 from t5x_lite.tasks.runner import Runner
 from t5x_lite.tasks.task import EvalSet, Evaluation
 from t5x_lite.training import flops, scoring
+from t5x_lite.training.lock import Confirm
 from t5x_lite.training.metric_log import MetricLog
 from t5x_lite.training.progress import Progress
 from t5x_lite.training.saver import Saver
 from t5x_lite.training.signals import StopRequest
 from t5x_lite.training.step import State, Trainer
+from t5x_lite.training.workdir import RESULTS
 
 log = logging.getLogger(__name__)
 _PROFILED_STEPS = 5
@@ -58,9 +62,13 @@ def _batches(trainer: Trainer, store: Store, schedule: Schedule, steps: range) -
 
 @contextlib.contextmanager
 def _profile(folder: files.Path, progress: Progress) -> Iterator[None]:
-    with jax.profiler.trace(str(folder)):
-        yield
-        progress.catch_up()
+    with tempfile.TemporaryDirectory() as scratch:  # The profiler cannot write to a bucket.
+        with jax.profiler.trace(scratch):
+            yield
+            progress.catch_up()
+        for file in filter(pathlib.Path.is_file, pathlib.Path(scratch).rglob("*")):
+            files.copy(file, folder / file.relative_to(scratch))
+    log.info("Wrote a profile to %s", folder)
 
 
 def train(
@@ -71,6 +79,7 @@ def train(
     runner: Runner,
     workdir: files.Path,
     stop: StopRequest,
+    confirm: Confirm,
 ) -> dict[str, Evaluation]:
     """Trains from the latest checkpoint on. Returns the last step's evaluation, if it made one."""
     task, settings = trainer.task, trainer.task.config.train
@@ -78,17 +87,23 @@ def train(
     saver = Saver(workdir, settings.keep_checkpoints)
     state: State = saver.restore(trainer.abstract_state) or trainer.initial_state()
     start = int(state.step)
-    if start:
+    if start >= steps:
+        log.info("The run is at step %d and ends at %d: nothing is left to train", start, steps)
+    elif start:
         log.info("Resuming from step %d of %d", start, steps)
+        if hosts.is_leader():  # They would be taken for those of the longer run.
+            (workdir / RESULTS).unlink(missing_ok=True)
     evaluations: dict[str, Evaluation] = {}
 
     def evaluate(step: int) -> dict[str, Evaluation]:
         evaluations = scoring.score(task, runner, state.params, eval_sets)
         scores = scoring.results(evaluations)
+        confirm()
         if best := scoring.new_best(task, step, scores, saver.best):
             saver.mark_best(best)
         samples = [sample for each in evaluations.values() for sample in each.samples]
         metric_log.evaluation(step, scores, samples)
+        metric_log.persist()
         for name, each in scores.items():
             shown = {metric: each[metric] for metric in task.metrics if metric in each}
             log.info("step %d, %s", step, scoring.summary(name, shown))
@@ -120,12 +135,15 @@ def train(
             if step == settings.profile_step + _PROFILED_STEPS - 1:
                 profiling.close()
 
+            confirm()
+            saver.check()
             minutes = (time.monotonic() - saver.saved_at) / 60
             stopping, overdue = stop.poll(0 < settings.checkpoint_minutes < minutes)
             planned = step == steps or is_scored(step) or _due(step, settings.checkpoint_every)
             if planned or stopping or overdue:
                 progress.catch_up()
                 with progress.paused():
+                    metric_log.persist()
                     saver.save(step, state)
                     if stopping:
                         raise Interrupted(

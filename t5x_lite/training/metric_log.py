@@ -1,9 +1,11 @@
 """`metrics.jsonl` and TensorBoard's events. Only the leader writes them."""
 
 import json
+import logging
 import os
 import pathlib
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,21 +16,53 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from t5x_lite import files, hosts
 
+log = logging.getLogger(__name__)
 FILENAME = "metrics.jsonl"
+UPLOAD_SECONDS = 10.0  # A bucket takes at most one write a second to an object.
 
 
 def read(workdir: files.PathLike) -> list[dict[str, Any]]:
     """A run's lines, but for a last one that a kill cut short."""
     file = files.path(workdir) / FILENAME
-    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [files.parse_json(line, f"{file}, line {at}") for at, line in enumerate(lines, 1)]
+
+
+class _Mirror:
+    """A bucket cannot append, so files grow in a local folder and a thread uploads them again."""
+
+    def __init__(self, target: files.Path) -> None:
+        self._scratch, self._target = tempfile.TemporaryDirectory(), target
+        self.folder = pathlib.Path(self._scratch.name)
+        self._sizes: dict[pathlib.Path, int] = {}
+        self._busy, self._closed = threading.Lock(), threading.Event()
+        threading.Thread(target=self._keep_up, daemon=True).start()
+
+    def _keep_up(self) -> None:
+        while not self._closed.wait(UPLOAD_SECONDS):
+            try:
+                self.upload()
+            except Exception as error:  # The next attempt may well succeed.
+                log.warning("Could not upload the logs to %s: %s", self._target, error)
+
+    def upload(self) -> None:
+        with self._busy:
+            for file in filter(pathlib.Path.is_file, self.folder.rglob("[!.]*")):
+                if (size := file.stat().st_size) != self._sizes.get(file):
+                    files.copy(file, self._target / file.relative_to(self.folder))
+                    self._sizes[file] = size
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._busy:
+            self._scratch.cleanup()
 
 
 class MetricLog:
-    """A bucket cannot append, so there the files grow in a local folder and are uploaded again."""
-
     def __init__(self, workdir: files.Path, step: int) -> None:
         """Forgets the lines after `step`, which the run is about to repeat."""
-        self._workdir, self._writers = workdir, {}
+        self._writers: dict[str, EventsWriter] = {}
+        self._mirror: _Mirror | None = None
         lines = (
             [line for line in read(workdir) if line["step"] <= step] if hosts.is_leader() else []
         )
@@ -36,15 +70,16 @@ class MetricLog:
         self.was_scored: bool = hosts.exchange(scored)[0]
         if not hosts.is_leader():
             return
-        self._scratch = tempfile.TemporaryDirectory() if files.is_bucket(workdir) else None
-        self._local = pathlib.Path(self._scratch.name if self._scratch else workdir)
+        self._mirror = _Mirror(workdir) if files.is_bucket(workdir) else None
+        self._local = self._mirror.folder if self._mirror else pathlib.Path(workdir)
         files.write(self._local / FILENAME, "".join(json.dumps(line) + "\n" for line in lines))
         for kind in ("train", "eval"):
             folder = self._local / "summaries" / kind
             folder.mkdir(parents=True, exist_ok=True)
             writer = self._writers[kind] = EventsWriter(str(folder / "events"), f".{os.getpid()}")
             # Tells TensorBoard to forget the same steps.
-            writer.write_event(Event(step=step + 1, session_log=SessionLog(status="START")))
+            restart = SessionLog(status="START")
+            writer.write_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
 
     def _write(self, kind: str, line: Mapping[str, Any], summaries: Sequence[Any]) -> None:
         if not hosts.is_leader():
@@ -55,9 +90,14 @@ class MetricLog:
             event = Event(wall_time=time.time(), step=line["step"], summary=item)
             self._writers[kind].write_event(event)
         self._writers[kind].flush()
-        if self._scratch:
-            for file in [self._local / FILENAME, *self._local.glob(f"summaries/{kind}/*")]:
-                files.copy(file, self._workdir / file.relative_to(self._local))
+
+    def persist(self) -> None:
+        """Called before a save, so that no checkpoint outlives the lines that lead up to it."""
+        if self._mirror:
+            self._mirror.upload()
+        elif hosts.is_leader():
+            with open(self._local / FILENAME, "a") as out:
+                os.fsync(out.fileno())
 
     def training(self, step: int, values: Mapping[str, float]) -> None:
         scalars = [summary.scalar(name, value) for name, value in values.items()]
@@ -78,5 +118,5 @@ class MetricLog:
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
-        if self._writers and self._scratch:
-            self._scratch.cleanup()
+        if self._mirror:
+            self._mirror.close()

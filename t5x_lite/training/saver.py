@@ -1,6 +1,7 @@
 """Writing checkpoints in the background, and keeping the latest few and the best."""
 
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Iterator
@@ -28,22 +29,33 @@ def _all_finite(tree: Any) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs a failed save with pages of traceback, and then hands us the same error."""
+    return "in background save thread" not in str(record.msg)
+
+
 class Saver:
     """Nothing is deleted until a newer checkpoint is whole."""
 
     def __init__(self, workdir: files.Path, keep: int) -> None:
         self._workdir, self._folder, self._keep = workdir, workdir / checkpoints.FOLDER, keep
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        logging.getLogger("absl").addFilter(_is_news)
+        # Otherwise a folder that cannot be made leaves the writers waiting for minutes.
+        options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+        handler = ocp.PyTreeCheckpointHandler()
+        self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
         self._writing: int | None = None
         self.saved_at = time.monotonic()
-        with hosts.leader_first():
-            self._steps = checkpoints.steps(workdir)
-            if hosts.is_leader():
-                self._remove_unfinished()
-        self.best = checkpoints.best(workdir)
+        self._steps: list[int] = []
+        self.best: dict[str, Any] | None = None
+        if hosts.is_leader():
+            self._steps, self.best = checkpoints.steps(workdir), checkpoints.best(workdir)
+            self._remove_leftovers()
+        self._steps, self.best = hosts.exchange([self._steps, self.best])[0]
 
-    def _remove_unfinished(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def _remove_leftovers(self) -> None:
+        if self.best is None:  # It may name a step that is gone, and is about to be saved anew.
+            (self._folder / checkpoints.BEST).unlink(missing_ok=True)
         for path in list(self._folder.iterdir()) if self._folder.exists() else ():
             ours = re.fullmatch(r"\d+(\.deleted|\.orbax-checkpoint-tmp.*)?", path.name)
             if ours and path.name not in map(str, self._steps):
@@ -55,6 +67,7 @@ class Saver:
             return None
         target = _stored(abstract)
         tree = checkpoints.restore(self._workdir, self._steps[-1], target)
+        self._prune()  # A kill may have come between a save and its clearing up.
         leaves = [tree["optimizer"][name] for name in target["optimizer"]]
         optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)
         return State(tree["step"], tree["params"], optimizer)
@@ -77,6 +90,12 @@ class Saver:
         with self._reporting(step):
             self._checkpointer.save(self._folder / str(step), _stored(state))
         self._writing, self.saved_at = step, time.monotonic()
+
+    def check(self) -> None:
+        """Raises the failure of the save under way, without waiting for it."""
+        if self._writing is not None:
+            with self._reporting(self._writing):
+                self._checkpointer.check_for_errors()
 
     def wait(self) -> None:
         """Returns once the last save is whole, or raises its failure."""

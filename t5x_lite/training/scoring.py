@@ -1,7 +1,9 @@
 """Scoring sets with a task, and keeping the results."""
 
 import logging
+import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +23,19 @@ def summary(name: str, scores: Mapping[str, Any]) -> str:
         return f"{value:.{digits}f}" if isinstance(value, float) else str(value)
 
     return f"{name}: " + ", ".join(f"{key} {text(key, value)}" for key, value in scores.items())
+
+
+def fingerprints(sets: Sequence[EvalSet]) -> dict[str, str]:
+    """For hosts to compare: each one reads the sets itself, and feeds its part of every batch."""
+    prints = {}
+    for data in sets:
+        checksum = 0
+        for field in data.store.fields.values():
+            # A held-out set is a view of the whole training store, so only its part is read.
+            for array in (field.lengths, *(field[at] for at in range(len(data.store)))):
+                checksum = zlib.crc32(array.tobytes(), checksum)
+        prints[f"the set {data.name}"] = f"{len(data.store)} examples, checksum {checksum:08x}"
+    return prints
 
 
 def score(
@@ -50,7 +65,7 @@ def new_best(
     """The record of this step, if it beats `best`. A changed metric or eval set starts afresh."""
     metric = best_metric(task)
     values = [each[metric] for each in scores.values() if metric in each]
-    if not values:
+    if not values or not all(map(math.isfinite, values)):
         return None
     value, sign = sum(values) / len(values), -1 if metric in LOWER_IS_BETTER else 1
     criterion = [metric, {name: each["examples"] for name, each in scores.items()}]

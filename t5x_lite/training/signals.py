@@ -36,6 +36,6 @@ class StopRequest:
         return any(signalled), any(flagged)
 
     def check(self) -> None:
-        """For work that follows a save, and so can simply be dropped."""
+        """For evaluation, which follows a save and so can simply be dropped."""
         if self.poll()[0]:
-            raise Interrupted("Stopped during evaluation. The same command resumes.")
+            raise Interrupted("Stopped during evaluation. Run the same command to go on.")

@@ -7,14 +7,15 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from t5x_lite import config as configs
 from t5x_lite import files, hosts
 from t5x_lite.artifacts import Artifact, checkpoints, native, tensors
 from t5x_lite.errors import UserError
-from t5x_lite.training import lock
+from t5x_lite.training import lock, metric_log
 
+RESULTS = "results.json"
 _LIBRARIES = ("t5x-lite", "jax", "flax", "optax", "orbax-checkpoint", "numpy", "sacrebleu")
 _REMEDY = (
     "Train in another --workdir. To start it from this run's weights, add --config.init_from={}"
@@ -23,6 +24,12 @@ _REMEDY = (
 
 def default(config: configs.Config) -> str:
     return f"runs/{config.name}"
+
+
+def shared_settings(config: configs.Config) -> dict[str, Any]:
+    """The keys that every host of a run must have alike."""
+    own = ("hosts.", "data.cache_dir", "data.tfds_dir")
+    return {key: x for key, x in configs.flatten(config).items() if not key.startswith(own)}
 
 
 def _check_shared(workdir: files.Path) -> None:
@@ -41,17 +48,23 @@ def _check_shared(workdir: files.Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(workdir: files.Path) -> Iterator[None]:
+def claim(workdir: files.Path) -> Iterator[lock.Confirm]:
     with contextlib.ExitStack() as stack:
-        if hosts.is_leader():
-            try:
-                workdir.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(lock.hold(workdir))
-            except OSError as error:
-                raise UserError(f"Cannot use {workdir} as a work directory: {error}") from None
+        try:
+            confirm = stack.enter_context(lock.hold(workdir)) if hosts.is_leader() else lambda: None
+        except UserError:
+            raise
+        except Exception as error:  # A bucket's refusals are no OSErrors.
+            reason = "no such bucket" if isinstance(error, FileNotFoundError) else error
+            reason = reason if files.is_bucket(workdir) else error
+            raise UserError(f"Cannot use {workdir} as a work directory: {reason}") from None
         if hosts.count() > 1:
             _check_shared(workdir)
-        yield
+        yield confirm
+
+
+def _refuse_to_overwrite(file: files.Path) -> NoReturn:
+    raise UserError(f"{file} belongs to no run of ours and would be lost. Use another --workdir.")
 
 
 def earlier_run(workdir: files.Path, config: configs.Config) -> dict[str, Any] | None:
@@ -63,6 +76,9 @@ def earlier_run(workdir: files.Path, config: configs.Config) -> dict[str, Any] |
         raise UserError(
             f"{workdir} holds a model but is no run of ours. " + _REMEDY.format(workdir)
         )
+    for name in () if record else (metric_log.FILENAME, RESULTS):
+        if (workdir / name).exists():
+            _refuse_to_overwrite(workdir / name)
     if not (record and trained):
         return None
     if changes := configs.differences(configs.from_dict(record["config"]), config):
@@ -95,6 +111,10 @@ def record(
         )
     if not hosts.is_leader():
         return
+    if (words := model.vocab) and not native.read_record(workdir):
+        file = workdir / words.filename
+        if file.exists() and file.read_bytes() != words.serialize():
+            _refuse_to_overwrite(file)
     versions = {"python": sys.version.split()[0]}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
