@@ -95,8 +95,10 @@ KEYS: dict[str, Key] = {
 
     "optimizer.name": Key("adamw", "The optimiser.", choices=("adamw", "lamb", "adafactor")),
     "optimizer.learning_rate": Key(1e-3, "The peak rate.", low=0),
-    "optimizer.schedule": Key("linear", "The rate after warm-up. `linear` and `cosine` end at 0.",
-                              choices=("linear", "cosine", "rsqrt", "constant")),
+    "optimizer.schedule": Key("linear", "The rate after warm-up. `linear` and `cosine` end at 0. "
+                                        "`linear_from_start` falls from step 0, as BERT's does.",
+                              choices=("linear", "linear_from_start", "cosine", "rsqrt",
+                                       "constant")),
     "optimizer.warmup_steps": Key(int, "Steps of linear warm-up. Default: a tenth of the run.",
                                   low=0),
     "optimizer.beta1": Key(0.9, "Decay of the first moment.", low=0, below=1),

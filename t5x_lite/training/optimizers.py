@@ -19,6 +19,7 @@ def schedule(settings: Config, steps: int) -> optax.Schedule:
         decay = {
             "constant": 1.0,
             "linear": 1 - done,
+            "linear_from_start": jnp.where(step <= warmup, 1, jnp.maximum(1 - count / steps, 0)),
             "cosine": 0.5 + 0.5 * jnp.cos(jnp.pi * done),
             "rsqrt": jnp.sqrt(max(warmup, 1) / jnp.maximum(step, warmup)),
         }[settings.schedule]
