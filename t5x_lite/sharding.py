@@ -41,6 +41,12 @@ LAYER_AXES: dict[str, Axes] = {
     "down": ("mlp", "embed"),
 }
 
+_CPU_COMPILER_OPTIONS = {
+    # This pass would remove the barriers of `models.products.materialise` before fusion.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
@@ -79,9 +85,19 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, _spec(mesh, axes, x.shape))
 
 
-def gather(matrix: jax.Array, layer: str | None) -> jax.Array:
-    """A layer's matrix as it is multiplied: whole along `embed`, still split over `model`."""
+def on_cpu() -> bool:
+    """Whether the function that `jit` is tracing will run on a CPU."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device is not None and device.device_kind == "cpu"
+
+
+def gather(matrix: jax.Array, layer: str | None, dtype: str) -> jax.Array:
+    """A layer's matrix as it is multiplied: whole along `embed`, still split over `model`.
+
+    It is cast first, so that in bfloat16 half the bytes travel.
+    """
     axes = LAYER_AXES.get(layer or "", ())
+    matrix = constrain(matrix.astype(dtype), *axes)
     return constrain(matrix, *(None if axis == "embed" else axis for axis in axes))
 
 
@@ -90,7 +106,7 @@ def gather_all(params: Tree, dtype: str) -> Tree:
 
     def one(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
         layer = _layer(path, leaf)
-        return gather(leaf.astype(dtype), layer) if layer in LAYER_AXES else leaf
+        return gather(leaf, layer, dtype) if layer in LAYER_AXES else leaf
 
     return jax.tree.map_with_path(one, params)
 
@@ -129,6 +145,8 @@ def jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*args)
 
+    if mesh.devices.flat[0].platform == "cpu":
+        options["compiler_options"] = _CPU_COMPILER_OPTIONS
     return jax.jit(on_mesh, **options)
 
 

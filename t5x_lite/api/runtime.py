@@ -1,11 +1,25 @@
 """What has to happen once in a process, before any array exists."""
 
+import ctypes
+import platform
+
 import jax
 from jax.sharding import Mesh
 
 from t5x_lite import files, hosts, sharding
 from t5x_lite.api.logs import show_logs
 from t5x_lite.config import Config
+
+
+def _keep_freed_memory() -> None:
+    """XLA's CPU backend allocates a program's scratch memory on every call.
+
+    glibc would map it afresh each time, and the page faults cost a fifth of a small step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def start(config: Config, alone: bool = False) -> Mesh:
@@ -16,4 +30,6 @@ def start(config: Config, alone: bool = False) -> Mesh:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if not alone:
         hosts.start(config.hosts)
+    if jax.default_backend() == "cpu":
+        _keep_freed_memory()
     return sharding.make_mesh(config.mesh, jax.local_devices() if alone else None)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite import sharding
 from t5x_lite.models.dropout import Seed, dropout
+from t5x_lite.models.products import einsum, linear, materialise
 from t5x_lite.models.shape import Options, Shape
 
 Hidden = Float[Array, "batch length embed"]
@@ -29,12 +30,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def einsum(spec: str, a: Array, b: Array) -> Array:
-    """Accumulates and returns float32. Float32 inputs are not rounded on a TPU or GPU."""
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
-
-
 def segment_mask(queries: Ids, keys: Ids) -> Mask:
     """Tokens see their own example. Padding sees padding, which nothing reads."""
     return queries[:, :, None] == keys[:, None, :]
@@ -43,7 +38,20 @@ def segment_mask(queries: Ids, keys: Ids) -> Mask:
 def select(x: Hidden, columns: Int[Array, "batch slots"]) -> Float[Array, "batch slots embed"]:
     """Some positions of each row, by a product, whose gradient needs no scatter."""
     one_hot = jax.nn.one_hot(columns, x.shape[1], dtype=x.dtype)
-    return einsum("bsl,bld->bsd", one_hot, x).astype(x.dtype)
+    return einsum("bsl,bld->bsd", one_hot, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(scores: Array, dtype: Any) -> Array:
+    """In float32. The backward pass keeps only the result, in `dtype`."""
+    return jax.nn.softmax(scores).astype(dtype)
+
+
+@_softmax.defjvp
+def _softmax_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    weights = _softmax(*primals, dtype)
+    change = weights * tangents[0]
+    return weights, (change - weights * change.sum(-1, keepdims=True)).astype(dtype)
 
 
 class Layer(nn.Module):
@@ -54,8 +62,8 @@ class Layer(nn.Module):
         return dropout(x, self.options.dropout, seed, (*self.path, site))
 
     def matrix(self, name: str, init: Any, size: tuple[int, int]) -> Array:
-        """A float32 parameter, cast before it is gathered so that half the bytes travel."""
-        return sharding.gather(self.param(name, init, size).astype(self.options.dtype), self.name)
+        """A float32 parameter, as it is multiplied."""
+        return sharding.gather(self.param(name, init, size), self.name, self.options.dtype)
 
 
 class Dense(Layer):
@@ -73,7 +81,7 @@ class Dense(Layer):
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         kernel = self.matrix("kernel", self._initializer(), (x.shape[-1], self.features))
-        y = einsum("...i,io->...o", x.astype(kernel.dtype), kernel)
+        y = linear(x.astype(kernel.dtype), kernel)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.astype(self.options.dtype)
@@ -94,7 +102,7 @@ class Embedding(Layer):
 
     def logits(self, x: Hidden, bias: Array | float = 0.0) -> Float[Array, "batch length vocab"]:
         """Float32. The entries that pad the table are masked."""
-        logits = einsum("bld,vd->blv", x, self.table()) + bias
+        logits = linear(x, self.table(), "oi", jnp.float32) + bias
         if self.shape.vocab_size < self.entries:
             logits += jnp.where(jnp.arange(self.entries) < self.shape.vocab_size, 0, MASKED)
         return sharding.constrain(logits, "batch", "length", "vocab")
@@ -105,8 +113,8 @@ class Norm(Layer):
     def __call__(self, x: Hidden) -> Hidden:
         rms, x = self.shape.style.rms_norm, x.astype(jnp.float32)
         if not rms:
-            x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.shape.norm_epsilon)
+            x = materialise(x - x.mean(-1, keepdims=True))
+        x *= materialise(jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.shape.norm_epsilon))
         x *= self.param("scale", nn.initializers.ones, x.shape[-1:])
         if not rms:
             x += self.param("bias", nn.initializers.zeros, x.shape[-1:])
@@ -134,11 +142,11 @@ class Attention(Layer):
         queries = self._heads(self.query(x))
         if self.shape.style.scale_queries:
             queries *= self.shape.head_size**-0.5
-        scores = einsum("bhqd,bhkd->bhqk", queries, keys)
-        scores = jnp.where(mask[:, None], scores if bias is None else scores + bias, MASKED)
-        weights = jax.nn.softmax(scores).astype(values.dtype)
+        scores = einsum("bhqd,bhkd->bhqk", queries, keys, jnp.float32)
+        scores += materialise(jnp.where(mask[:, None], 0.0, MASKED))
+        weights = _softmax(scores if bias is None else scores + bias, values.dtype)
         weights = dropout(weights, self.options.attention_dropout, seed, self.path)
-        mixed = einsum("bhqk,bhkd->bhqd", weights, values).astype(values.dtype)
+        mixed = einsum("bhqk,bhkd->bhqd", weights, values)
         return self.out(mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
 
@@ -179,7 +187,7 @@ class Block(Layer):
         return norm(x) if self.shape.style.norm_first else x
 
     def _after(self, x: Hidden, y: Hidden, norm: Norm, seed: Seed) -> Hidden:
-        x = sharding.constrain(x + self.drop(y, seed, str(norm.name)), "batch")
+        x = materialise(sharding.constrain(x + self.drop(y, seed, str(norm.name)), "batch"))
         return x if self.shape.style.norm_first else norm(x)
 
     def remember(self, encoded: Hidden) -> KeysValues:

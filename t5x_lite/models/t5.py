@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from t5x_lite.models.dropout import Seed
-from t5x_lite.models.layers import Embedding, Hidden, Ids, Layer, einsum
+from t5x_lite.models.layers import Embedding, Hidden, Ids, Layer
+from t5x_lite.models.products import einsum
 from t5x_lite.models.transformer import Logits, Transformer
 
 

@@ -1,0 +1,61 @@
+"""Matrix products, and the hints that XLA's CPU backend needs to do them well.
+
+Left alone, that backend fuses whole chains of element-wise work into each of their users, and into
+the strided transposes of the backward pass. A step then takes twice as long.
+"""
+
+import functools
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from t5x_lite import sharding
+
+T = TypeVar("T")
+
+
+def materialise(x: T) -> T:
+    """On a CPU, computes `x` (and its gradient) once, into memory. Elsewhere fusion is right."""
+    return jax.lax.optimization_barrier(x) if sharding.on_cpu() else x
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:
+    """Accumulates in float32 and returns `dtype`, by default that of `a`."""
+    dtype = dtype or a.dtype
+    # A TPU or GPU would round float32 inputs; a CPU multiplies bfloat16 fast only into float32.
+    precision = "highest" if a.dtype == jnp.float32 else None
+    result = jnp.float32 if sharding.on_cpu() else dtype
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=result).astype(dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _cpu_linear(x: Array, matrix: Array, layout: str, dtype: jnp.dtype) -> Array:
+    return einsum(f"ni,{layout}->no", x, matrix, dtype)
+
+
+def _forward(x: Array, matrix: Array, layout: str, dtype: jnp.dtype) -> tuple[Array, tuple]:
+    x = materialise(x)
+    return _cpu_linear(x, matrix, layout, dtype), (x, matrix)
+
+
+def _backward(layout: str, dtype: jnp.dtype, saved: tuple, dy: Array) -> tuple[Array, Array]:
+    """Unlike autodiff's, these products transpose no activation."""
+    x, matrix = saved
+    dy = materialise(dy.astype(x.dtype))
+    gradient = einsum("ni,no->io", x, dy)
+    gradient = gradient if layout == "io" else materialise(gradient).T
+    return einsum(f"no,{layout}->ni", dy, matrix), gradient
+
+
+_cpu_linear.defvjp(_forward, _backward)
+
+
+def linear(
+    x: Float[Array, "... inputs"], matrix: Array, layout: str = "io", dtype: jnp.dtype | None = None
+) -> Float[Array, "... outputs"]:
+    """`layout` is `io` for a matrix of [inputs, outputs], and `oi` for its transpose."""
+    if not sharding.on_cpu():
+        return einsum(f"...i,{layout}->...o", x, matrix, dtype)
+    return _cpu_linear(x.reshape(-1, x.shape[-1]), matrix, layout, dtype).reshape(*x.shape[:-1], -1)
