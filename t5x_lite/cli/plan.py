@@ -1,0 +1,58 @@
+"""t5x-lite plan"""
+
+import argparse
+from typing import Any
+
+from t5x_lite import config as configs
+from t5x_lite.cli import flags
+from t5x_lite.errors import UserError
+from t5x_lite.tpu import topology
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config(parser)
+    parser.add_argument("--tpu", default="v3-8", help="such as v3-8 (the default), v3-32 or v5e-1")
+    parser.add_argument(
+        "--dump-hlo", metavar="FILE", help="write the training step's optimised HLO"
+    )
+    parser.add_argument("--no-decode", action="store_true", help="compile only the training step")
+    flags.add_json(parser)
+
+
+def _readable(report: dict[str, Any]) -> dict[str, Any]:
+    mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
+    limit = f"of {report['hbm_limit_gib']} GiB a device"
+    lines = {
+        "TPU": f"{report['tpu']}: {report['devices']} device(s), {mesh}",
+        "batch": "{} rows of {} tokens".format(*report["batch"]),
+        "parameters": report["parameters"],
+        "memory, training": f"{report['hbm_gib']} {limit}",
+    }
+    if "decode_hbm_gib" in report:
+        lines["memory, decoding"] = f"{report['decode_hbm_gib']} {limit}"
+    lines["FLOPs a step"] = f"{report['flops']:.3g}, or {report['ms_at_peak']} ms at peak"
+    if "collectives" in report:
+        traffic = [f"{name} {size} MB" for name, size in report["collectives"].items()]
+        lines["collectives a device"] = ", ".join(traffic) or "none"
+        lines["step time (estimate)"] = (
+            f"{report['estimated_step_ms']} ms, {report['estimated_share_of_peak']:.0%} of peak; "
+            "from the compiler's cycle counts, without collectives, not measured"
+        )
+    return lines
+
+
+def run(args: argparse.Namespace) -> None:
+    config = configs.load(args.config, args.overrides)
+    topology.parse(args.tpu)
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # On a TPU VM too, its chips are left alone.
+    from t5x_lite import files
+    from t5x_lite.tpu.plan import plan
+
+    report, hlo = plan(config, args.tpu, decoding=not args.no_decode)
+    if args.dump_hlo and hlo:
+        files.write(args.dump_hlo, hlo)
+    flags.print_table(report if args.json else _readable(report), args.json)
+    if not report["fits"]:
+        raise UserError("\n  ".join([f"This does not fit a {args.tpu}. Try:", *report["advice"]]))
