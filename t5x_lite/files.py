@@ -10,12 +10,13 @@ import json
 import logging
 import os
 import pathlib
-import re
 import shutil
+import string
 import sys
 import tempfile
 import unicodedata
 import urllib.error
+import urllib.parse
 import urllib.request
 import uuid
 import zlib
@@ -37,11 +38,21 @@ MAX_LINE = 1_000_000  # characters
 STDIN = "-"
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet or a Word file",
+    b"PAR1\x15": "a Parquet file",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"BZh91AY": "compressed with bzip2",
+}
+# Bytes that cannot be decoded become NUL, which no text holds, so an error can name their line.
+codecs.register_error("t5x_lite.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -51,6 +62,12 @@ def is_url(name: PathLike) -> bool:
 
 def is_bucket(name: PathLike) -> bool:
     return str(name).startswith("gs://")
+
+
+def suffix(name: str) -> str:
+    """`Train.TSV.gz` -> `tsv`"""
+    name = name.partition("?")[0] if is_url(name) else name
+    return name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def path(name: PathLike) -> Path:
@@ -73,17 +90,22 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _downloaded(url: str) -> Path:
+    return cache_home() / "downloads" / fingerprint(url) / "content"
+
+
 def _download(url: str) -> Path | None:
     """The cached copy of a URL, or None if the server has no such file."""
-    target = cache_home() / "downloads" / fingerprint(url) / "content"
+    target = _downloaded(url)
     if not target.exists():
+        address = urllib.parse.quote(url, safe=string.punctuation)
         try:
-            with urllib.request.urlopen(url, timeout=60) as reply, replacing(target) as out:
+            with urllib.request.urlopen(address, timeout=60) as reply, replacing(target) as out:
                 log.info("Downloading %s", url)
                 shutil.copyfileobj(reply, out)
                 if reply.length:
                     raise HTTPException(f"the last {reply.length} bytes never came")
-        except (OSError, HTTPException) as error:
+        except (OSError, HTTPException, ValueError) as error:
             if isinstance(error, urllib.error.HTTPError) and error.code == 404:
                 return None
             raise UserError(
@@ -93,23 +115,24 @@ def _download(url: str) -> Path | None:
     return target
 
 
+def _matches(pattern: str) -> list[str]:
+    if path(pattern).exists():
+        return [] if path(pattern).is_dir() else [pattern]
+    if not is_bucket(pattern):
+        return list(filter(os.path.isfile, glob.glob(os.path.expanduser(pattern))))
+    bucket, _, rest = pattern.removeprefix("gs://").partition("/")
+    return list(map(str, path(f"gs://{bucket}").glob(rest))) if glob.has_magic(rest) else []
+
+
 def find(pattern: str) -> list[str]:
     """The files that a path, glob or URL stands for, sorted. `NAME` also finds `NAME.gz`."""
-    for name in (pattern, pattern + ".gz"):
-        if is_url(name):
-            found = [name] if _download(name) else []
-        elif path(name).exists():
-            found = [] if path(name).is_dir() else [name]
-        elif is_bucket(name) and glob.has_magic(name):
-            bucket, _, rest = name.removeprefix("gs://").partition("/")
-            found = [str(match) for match in path(f"gs://{bucket}").glob(rest)]
-        else:
-            found = [
-                match for match in glob.glob(os.path.expanduser(name)) if os.path.isfile(match)
-            ]
-        if found:
-            return sorted(found)
-    return []
+    names = [pattern, pattern + ".gz"]
+    if is_url(pattern):  # The cache comes first, so that a second run needs no network.
+        names.sort(key=lambda name: not _downloaded(name).exists())
+        return next(([name] for name in names if _download(name)), [])
+    found = {match.removesuffix(".gz"): match for match in _matches(names[1])}
+    found |= {match.removesuffix(".gz"): match for match in sorted(_matches(pattern))[::-1]}
+    return [found[name] for name in sorted(found)]
 
 
 def _open_raw(name: PathLike) -> IO[bytes]:
@@ -160,17 +183,43 @@ def _marked_encoding(head: bytes) -> str | None:
     return next((name for mark, name in _MARKS if head.startswith(mark)), None)
 
 
-def _decoder(stream: IO[bytes], encoding: str) -> TextIO:
-    encoding = _marked_encoding(_peek(stream, 4)) or encoding
+def _is_utf8(stream: IO[bytes]) -> bool:
+    """Whether it is valid UTF-8 beyond ASCII, which text in other encodings all but never is."""
+    chunks = codecs.iterdecode(iter(lambda: stream.read(2**20), b""), "utf-8")
     try:
-        # Bad bytes become lone surrogates, so that the error can name their line.
-        text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="\n")
+        kinds = {("\0" in chunk, chunk.isascii()) for chunk in chunks}
+    except UnicodeError:
+        return False
+    finally:
+        stream.seek(0)
+    return (False, False) in kinds and not any(has_nul for has_nul, _ in kinds)
+
+
+def _line_end(text: TextIO) -> str:
+    """A carriage return ends lines only in a file that has no line feed at all."""
+    while chunk := text.read(MAX_LINE + 1):
+        if "\n" in chunk:
+            return "\n"
+        if len(chunk) > MAX_LINE and "\r" not in chunk:  # Too long either way: read no further.
+            break
+    return "\r"
+
+
+def _decoder(stream: IO[bytes], name: PathLike, encoding: str) -> TextIO:
+    head = _peek(stream, 8)
+    for magic, kind in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise UserError(f"{name} is {kind}. Unpack it, or save it as text, TSV or CSV.")
+    # One setting covers all the files of a run, and often only some of them need it.
+    if encoding != "utf-8" and _is_utf8(stream):
+        encoding = "utf-8"
+    try:
+        text = io.TextIOWrapper(stream, _marked_encoding(head) or encoding, "t5x_lite.nul", "\n")
     except LookupError:
-        raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    # A carriage return ends lines only in a file that has no line feed at all.
-    has_line_feed = any("\n" in chunk for chunk in iter(lambda: text.read(MAX_LINE), ""))
+        raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16-le.") from None
+    line_end = _line_end(text)
     text.seek(0)
-    text.reconfigure(newline="\n" if has_line_feed else "\r")
+    text.reconfigure(newline=line_end)
     return text
 
 
@@ -179,10 +228,11 @@ def read_raw_lines(name: PathLike, encoding: str = "utf-8", limit: int = MAX_LIN
     number = 0
     with open_bytes(name) as stream:
         try:
-            text = _decoder(stream, encoding)
+            text = _decoder(stream, name, encoding)
+            encoding = text.encoding.removesuffix("-sig")
             while line := text.readline(limit + 2):
                 line = line.removesuffix("\n").removesuffix("\r")
-                if _UNDECODED.search(line):
+                if "\0" in line:
                     raise UnicodeError
                 number += 1
                 if len(line) > limit:
@@ -191,14 +241,15 @@ def read_raw_lines(name: PathLike, encoding: str = "utf-8", limit: int = MAX_LIN
         except UnicodeError:
             raise UserError(
                 f"{name}, line {number + 1}: not {encoding} text. Save it as UTF-8, or name its "
-                "encoding, such as cp1252, with data.encoding (--encoding in commands without "
-                "a config)."
+                "encoding, such as cp1252 or utf-16-le, with data.encoding (--encoding in "
+                "commands without a config)."
             ) from None
 
 
 def clean(text: str) -> str:
     """Text as every reader hands it on: accents composed, no space around it."""
-    return unicodedata.normalize("NFC", text.strip())
+    # Files joined with cat keep a byte order mark where each began.
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff").strip())
 
 
 def read_lines(name: PathLike, encoding: str = "utf-8") -> Iterator[str]:

@@ -35,6 +35,15 @@ def f1(predicted: np.ndarray, true: np.ndarray) -> float:
     return 200 * float(hits / max(np.sum(predicted == 1) + np.sum(true == 1), 1))
 
 
+def matthews(predicted: np.ndarray, true: np.ndarray) -> float:
+    """The correlation of the one-hot labels. 0 where either side is constant."""
+    classes = np.union1d(predicted, true)
+    x, y = (side[:, None] == classes for side in (predicted, true))
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    scale = np.sqrt(np.sum(x * x) * np.sum(y * y))
+    return 100 * float(np.sum(x * y) / scale) if scale else 0.0
+
+
 def pearson(predicted: np.ndarray, true: np.ndarray) -> float:
     """0 where either side is constant."""
     if np.ptp(predicted) == 0 or np.ptp(true) == 0:
@@ -51,7 +60,7 @@ def spearman(predicted: np.ndarray, true: np.ndarray) -> float:
 LABEL_METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
     "accuracy": accuracy,
     "f1": f1,
-    "matthews": pearson,  # For two classes they are the same number.
+    "matthews": matthews,
     "pearson": pearson,
     "spearman": spearman,
 }

@@ -1,5 +1,6 @@
 """Recipes, overrides and validation. Nothing here imports JAX."""
 
+import ast
 import difflib
 import math
 import re
@@ -82,11 +83,17 @@ def _read_recipe(recipe: str) -> Config:
     return config.lock()
 
 
-def _parse(name: str, text: str, kind: type) -> Any:
+def _parse(name: str, value: Any, kind: type) -> Any:
+    text = str(value)
     if kind is str:
-        return text
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else text
     if text.lower() in ("none", "") and (name not in KEYS or KEYS[name].default is kind):
         return None
+    if kind not in (bool, int, float):  # A recipe's own key may hold anything.
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            return value
     try:
         if kind is bool:
             return _TRUTH[text.lower()]
@@ -100,7 +107,7 @@ def _parse(name: str, text: str, kind: type) -> Any:
 
 def as_mapping(changes: Iterable[str] | Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(changes, Mapping):
-        return changes
+        return flatten(changes)
     flags = [flag.removeprefix("--config.").partition("=") for flag in changes]
     return {name: value if equals else True for name, equals, value in flags}
 
@@ -121,7 +128,10 @@ def override(config: Config, changes: Iterable[str] | Mapping[str, Any]) -> Conf
         kind = section.get_type(leaf)
         if value is True and kind is not bool:
             raise UserError(f"{name} needs a value: --config.{name}=VALUE")
-        section[leaf] = None if value is None else _parse(name, str(value), kind)
+        try:
+            section[leaf] = None if value is None else _parse(name, value, kind)
+        except TypeError:
+            raise UserError(f"{name} takes a {kind.__name__}, not {value!r}.") from None
         if name in _RUN_LENGTHS and config[name] and _RUN_LENGTHS[name] not in changes:
             section[_RUN_LENGTHS[name].removeprefix("train.")] = None
     validate(config)
@@ -157,6 +167,12 @@ def validate(config: Config) -> None:
         )
     if config.train.steps and config.train.epochs:
         raise UserError("Both train.steps and train.epochs are set. Set one to None.")
+    try:
+        "text".encode(config.data.encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"data.encoding is {config.data.encoding!r}. Try utf-8, cp1252 or utf-16-le."
+        ) from None
     sizes = list(config.mesh.values())
     if 0 in sizes or sizes.count(-1) > 1:
         raise UserError(f"The mesh is {config.mesh.to_dict()}: no axis may be 0, and only one -1.")

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 
 from t5x_lite import files
+from t5x_lite.errors import UserError
 
 _MANIFEST = "manifest.json"
 
@@ -16,7 +17,7 @@ def _sizes(folder: files.Path) -> dict[str, int] | None:
     try:
         sizes = json.loads((folder / _MANIFEST).read_text())
         whole = all((folder / name).stat().length == size for name, size in sizes.items())
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         return None
     return sizes if whole else None
 
@@ -26,6 +27,29 @@ def _copy(source: files.Path, target: files.Path) -> None:
         files.copy(source / name, target / name)
 
 
+def _build(target: files.Path, build: Callable[[pathlib.Path], None]) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        building = tempfile.TemporaryDirectory(dir=target.parent, prefix=".building-")
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache {target.parent}: {error.strerror}. Choose another folder "
+            "with data.cache_dir or $T5X_LITE_CACHE."
+        ) from None
+    with building as scratch:
+        folder = pathlib.Path(scratch, target.name)
+        folder.mkdir()
+        build(folder)
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        files.write_json(folder / _MANIFEST, sizes)
+        try:
+            folder.rename(target)
+        except OSError:  # Another run has finished the same work, or a damaged copy lies there.
+            if _sizes(target) is None:
+                shutil.rmtree(target, ignore_errors=True)
+                folder.rename(target)
+
+
 def cached(cache_dir: str, key: str, build: Callable[[pathlib.Path], None]) -> pathlib.Path:
     """A local folder with the files that `build` writes. A bucket's copy is fetched to disk."""
     shared = (files.path(cache_dir) if cache_dir else files.cache_home()) / key
@@ -33,16 +57,7 @@ def cached(cache_dir: str, key: str, build: Callable[[pathlib.Path], None]) -> p
     if _sizes(local) is None and _sizes(shared) is not None:
         _copy(shared, local)
     if _sizes(local) is None:
-        local.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=local.parent, prefix=".building-") as scratch:
-            folder = pathlib.Path(scratch, key)
-            folder.mkdir()
-            build(folder)
-            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-            files.write_json(folder / _MANIFEST, sizes)
-            if _sizes(local) is None:  # Another run may have finished the same work meanwhile.
-                shutil.rmtree(local, ignore_errors=True)
-                folder.rename(local)
+        _build(local, build)
     if _sizes(shared) is None:
         _copy(local, shared)
     return pathlib.Path(local)

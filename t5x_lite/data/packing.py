@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from t5x_lite.data.store import Ragged
+from t5x_lite.errors import UserError
 
 _OPEN_ROWS = 256
 
@@ -65,6 +66,8 @@ def pack(lengths: np.ndarray, order: np.ndarray, length: int, most: int) -> Rows
 
     A window of rows stays open; when an example fits none, the fullest makes way for a new one.
     """
+    if (longest := lengths.max(initial=0)) > length:
+        raise UserError(f"An example has {longest} tokens, but data.max_length is {length}.")
     if most == 1:
         return unpacked(order)
     window = min(_OPEN_ROWS, len(order))

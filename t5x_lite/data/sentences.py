@@ -44,8 +44,8 @@ def sentence_pairs(
 ) -> Iterator[tuple[Tokens, Tokens, int]]:
     """Cuts each passage in two, between lines if it has several, and swaps half the second parts.
 
-    The label is 1 where the second part is that of a passage far away in the same block of
-    4,096. Swapping, unlike drawing at random, uses all text once.
+    The label is 1 where the second part is that of a passage in the other half of the same block
+    of 4,096. Swapping, unlike drawing at random, uses all text once.
     """
     rng = random.Random(seed)
     for block in chunks(runs):
@@ -59,9 +59,11 @@ def sentence_pairs(
                 cut = rng.choice(ends)
                 halves.append((tokens[:cut], tokens[cut:]))
         swapped = [at for at in range(len(halves)) if rng.random() < 0.5]
-        # Passages half a block apart share a document only if it fills most of the block.
-        middle = len(swapped) // 2
-        partner = dict(zip(swapped, swapped[middle:] + swapped[:middle], strict=True))
+        # Partners' second parts are about as long, or a pair's length would give its label away.
+        middle, lengths = len(swapped) // 2, [len(second) for _, second in halves]
+        early = sorted(swapped[:middle], key=lengths.__getitem__)
+        late = sorted(swapped[len(swapped) - middle :], key=lengths.__getitem__)
+        partner = dict(zip(early + late, late + early, strict=True))
         for at, (first, _) in enumerate(halves):
             other = partner.get(at, at)
             yield first, halves[other][1], int(other != at)

@@ -1,6 +1,7 @@
 """What a SOURCE string stands for, and its text or records."""
 
 import functools
+import glob
 import itertools
 import os
 from collections import Counter
@@ -13,7 +14,6 @@ from t5x_lite.data import synthetic, tables, tfds, tfrecord
 from t5x_lite.errors import UserError
 
 _DATASETS = ("tfds:", "synthetic:")
-_TABLES = ("tsv", "csv", "jsonl", "json", "ndjson")
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,48 @@ class Source:
         """Its files. Those of a group are read side by side, line for line."""
         if self.is_dataset:
             return []
-        patterns = self.spec.split("::")
-        if len(patterns) == 1 and self.languages:
-            pair = [f"{self.spec}.{language}" for language in self.languages]
-            if any(map(files.find, pair)):
-                patterns = pair
-            elif not files.find(self.spec):
-                raise UserError(f"No such file: {self.spec}, nor {' and '.join(pair)}")
-        found = [files.find(pattern) for pattern in patterns]
+        patterns = [pattern.strip() for pattern in self.spec.split("::")]
+        if len(patterns) == 1 and self._is_prefix():
+            return self._pairs()
+        found = list(map(_find, patterns))
         for pattern, matches in zip(patterns, found, strict=True):
-            if not matches:
-                raise UserError(f"No such file: {pattern}")
             if len(matches) != len(found[0]):
                 raise UserError(
                     f"{patterns[0]} matches {len(found[0])} files but {pattern} {len(matches)}."
                 )
         return list(zip(*found, strict=True))
+
+    def _is_prefix(self) -> bool:
+        spec, pair = self.spec, [f"{self.spec}.{language}" for language in self.languages]
+        # A server would take a suffix for part of the query, and send one file for both sides.
+        if not pair or (files.is_url(spec) and "?" in spec):
+            return False
+        if files.suffix(spec) in (*tables.SUFFIXES, "txt") and files.find(spec):
+            return False
+        if any(map(files.find, pair)):
+            return True
+        if not files.find(spec):
+            raise UserError(f"No such file: {spec}, nor {' and '.join(pair)}{_folder_hint(spec)}")
+        if files.suffix(spec) in self.languages:
+            raise UserError(
+                f"{spec} is one side of a corpus. Give the name that both sides share, without "
+                f".{files.suffix(spec)}, or give both: SOURCE_FILE::REFERENCE"
+            )
+        return False
+
+    def _pairs(self) -> list[tuple[str, ...]]:
+        """The files of each language, matched by the rest of their names."""
+        sides = [
+            {file.removesuffix(".gz").removesuffix(end): file for file in _find(self.spec + end)}
+            for end in (f".{language}" for language in self.languages)
+        ]
+        stems = sorted(set().union(*sides))
+        for stem, (side, language) in itertools.product(
+            stems, zip(sides, self.languages, strict=True)
+        ):
+            if stem not in side:
+                raise UserError(f"No such file: {stem}.{language}")
+        return [tuple(side[stem] for side in sides) for stem in stems]
 
     @functools.cached_property
     def is_tfrecord(self) -> bool:
@@ -60,7 +86,9 @@ class Source:
             return files.fingerprint(tfds.identity(self.spec, self.tfds_dir))
         if self.is_dataset:
             return files.fingerprint(list(synthetic.read(self.spec)))
-        return files.fingerprint([list(map(files.digest, group)) for group in self.groups])
+        names = list(itertools.chain(*self.groups))
+        formats = [suffix for suffix in map(files.suffix, names) if suffix in tables.SUFFIXES]
+        return files.fingerprint([list(map(files.digest, g)) for g in self.groups], *formats)
 
     def examples(self) -> Iterator[tuple[str, tfrecord.Features]]:
         for file in itertools.chain(*self.groups):
@@ -85,14 +113,31 @@ class Source:
 
     def lines(self, column: tables.Column, counts: Counter[str]) -> Iterator[str]:
         """The lines of text files, or one column. An empty line follows each file or record."""
-        if self.is_dataset or tables.suffix(self.groups[0][0]) in _TABLES:
-            for _, (text,) in self.rows([column], counts):
-                yield from map(str.strip, (text or "").split("\n"))
-                yield ""
-            return
+        if self.is_dataset:
+            yield from _paragraphs(self.rows([column], counts))
         for file in itertools.chain(*self.groups):
-            yield from files.read_lines(file, self.encoding)
-            yield ""
+            if files.suffix(file) in tables.SUFFIXES:
+                yield from _paragraphs(tables.read(file, [column], self.encoding, counts))
+            else:
+                yield from files.read_lines(file, self.encoding)
+                yield ""
+
+
+def _paragraphs(rows: Iterator[tables.Row]) -> Iterator[str]:
+    for _, (text,) in rows:
+        yield from map(str.strip, (text or "").split("\n"))
+        yield ""
+
+
+def _folder_hint(pattern: str) -> str:
+    is_folder = pattern and not files.is_url(pattern) and files.path(pattern).is_dir()
+    return "\nIt is a folder: name a file in it, or several with *." if is_folder else ""
+
+
+def _find(pattern: str) -> list[str]:
+    if not (found := files.find(pattern)):
+        raise UserError(f"No such file: {pattern}{_folder_hint(pattern)}")
+    return found
 
 
 def side_by_side(group: Sequence[str], encoding: str = "utf-8") -> Iterator[tables.Row]:
@@ -100,8 +145,9 @@ def side_by_side(group: Sequence[str], encoding: str = "utf-8") -> Iterator[tabl
     rows = itertools.zip_longest(*(files.read_lines(file, encoding) for file in group))
     for number, lines in enumerate(rows, 1):
         if None in lines:
-            rest = [lines, *rows]
-            totals = [number - 1 + sum(x is not None for x in side) for side in zip(*rest)]  # noqa: B905
+            totals = [number - 1] * len(group)
+            for rest in itertools.chain([lines], rows):
+                totals = [n + (line is not None) for n, line in zip(totals, rest, strict=True)]
             listing = ", ".join(f"{f} has {n} lines" for f, n in zip(group, totals, strict=True))
             raise UserError(f"Parallel files must have the same length, but {listing}.")
         yield f"{group[0]}, line {number}", list(lines)
@@ -109,12 +155,13 @@ def side_by_side(group: Sequence[str], encoding: str = "utf-8") -> Iterator[tabl
 
 def _name(spec: str, depth: int) -> str:
     if spec.startswith(_DATASETS):
-        return spec.rpartition(":")[2] if depth == 1 else spec
+        return tfds.name_and_split(spec)[1] if depth == 1 else spec
     return "/".join(spec.split("::")[0].split("/")[-depth:])
 
 
 def _split(specs: str) -> list[str]:
-    if os.path.exists(specs):  # A file with a comma in its name.
+    # A file or prefix may have a comma in its name.
+    if "," in specs and (os.path.exists(specs) or glob.glob(glob.escape(specs) + ".*")):
         return [specs]
     return [spec.strip() for spec in specs.split(",") if spec.strip()]
 

@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from t5x_lite import files
 from t5x_lite.artifacts.artifact import numbered_labels
 from t5x_lite.config import Config
 from t5x_lite.data import glue
+from t5x_lite.data.columns import Column, fold
 from t5x_lite.data.sources import Source
-from t5x_lite.data.tables import Column, fold
 from t5x_lite.errors import UserError
 
 _MOST_LABELS = 10_000
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class Labelled(NamedTuple):
@@ -23,10 +25,19 @@ class Labelled(NamedTuple):
     label: str | None
 
 
+def _key(label: str) -> str:
+    """A label as it is compared. Spreadsheets and pandas may write 1 as 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", fold(label))
+
+
+def _named_labels(config: Config) -> list[str]:
+    return list(filter(None, map(files.clean, config.data.labels.split(","))))
+
+
 def glue_task(config: Config) -> glue.GlueTask | None:
     """The task that `data.glue_task` names, or else a `tfds:glue/...` source."""
     data = config.data
-    implied = re.search(r"tfds:glue/(\w+)", f"{data.train},{data.eval},{data.test}")
+    implied = re.search(r"tfds:glue/([a-z0-9]+)", f"{data.train},{data.eval},{data.test}")
     name = glue.canonical(data.glue_task or (implied[1] if implied else ""))
     if name and name not in glue.TASKS:
         raise UserError(f"No GLUE task {name!r}. Choose from {', '.join(glue.TASKS)}.")
@@ -52,6 +63,8 @@ def read(
         elif training and not label:
             raise UserError(f"{where}: the label is empty.")
         else:
+            if not text:
+                counts["kept: empty text"] += 1
             yield Labelled(where, text or "", pair, label or None)
 
 
@@ -61,12 +74,18 @@ def _scan(config: Config, sources: Sequence[Source]) -> tuple[str, ...]:
         if source.is_tfrecord:
             raise UserError("Records hold label numbers: name them in order with data.labels.")
         for where, _, _, label in read(config, source, Counter(), training=True):
-            found.setdefault(fold(label), label or "")
+            found.setdefault(_key(label or ""), label or "")
             if len(found) > _MOST_LABELS:
                 raise UserError(
                     f"{where}: more than {_MOST_LABELS:,} different labels. Check "
                     "data.label_column; for scores, set data.regression."
                 )
+    fraction = next((key for key in found if "." in key or "," in key), None)
+    if fraction and all(map(_NUMBER.fullmatch, found)):
+        raise UserError(
+            f"{config.data.train}: labels such as {found[fraction]!r} look like scores. Set "
+            "data.regression to predict them, or list them in data.labels if they are classes."
+        )
     # 2 before 10, so that numbered labels are their own indices.
     order = sorted(found, key=lambda key: (len(key) if key.isdigit() else math.inf, key))
     return tuple(found[key] for key in order)
@@ -79,14 +98,13 @@ def find_labels(
     task = glue_task(config)
     if config.data.regression or (task and not task.labels):
         return ()
-    labels = tuple(filter(None, map(str.strip, config.data.labels.split(","))))
-    labels = labels or (task.labels if task else ())
+    labels = tuple(_named_labels(config)) or (task.labels if task else ())
     if not labels and sources is None:
         return known or numbered_labels(2)
     labels = labels or _scan(config, sources or ()) or known
-    if known and set(map(fold, labels)) <= set(map(fold, known)):
+    if known and set(map(_key, labels)) <= set(map(_key, known)):
         return known
-    if len(set(map(fold, labels))) < max(len(labels), 2):
+    if len(set(map(_key, labels))) < max(len(labels), 2):
         raise UserError(
             f"A classifier needs two or more different labels, not {list(labels)}. "
             "Name them with data.labels."
@@ -99,35 +117,35 @@ class LabelNumbers:
 
     def __init__(self, config: Config, labels: Sequence[str]) -> None:
         self._labels = labels
-        self._indices = {fold(label): index for index, label in enumerate(labels)}
+        self._indices = {_key(label): index for index, label in enumerate(labels)}
         task = glue_task(config)
-        # What the numbers in GLUE's files, and in records, count.
-        self.numbered = [name.strip() for name in config.data.labels.split(",") if name.strip()]
-        self.numbered = self.numbered or list(task.labels if task else labels)
+        # What the numbers in records count.
+        self.numbered = _named_labels(config) or list(task.labels if task else labels)
         if task and task.numeric and len(self.numbered) == len(task.labels):
-            numbers = {str(at): self._indices[fold(name)] for at, name in enumerate(self.numbered)}
-            names = {name: numbers[str(at)] for at, name in enumerate(task.labels)}
-            self._indices = numbers | names | self._indices
+            # GLUE's files write a number where TFDS writes a name, and data.labels may rename it.
+            own = dict(self._indices)
+            for at, name in enumerate(task.labels):
+                spellings = [name, str(at), _key(self.numbered[at])]
+                if known := [own[spelling] for spelling in spellings if spelling in own]:
+                    self._indices |= {name: known[0], str(at): known[0]}
 
     def __call__(self, where: str, label: str | None) -> float:
         if label is None:
             return math.nan
         if not self._labels:
             return _score(where, label)
-        if fold(label) not in self._indices:
+        if _key(label) not in self._indices:
             raise UserError(
                 f"{where}: unknown label {label[:60]!r}. The labels are "
                 f"{', '.join(self._labels[:20])}; data.labels sets them."
             )
-        return self._indices[fold(label)]
+        return self._indices[_key(label)]
 
 
 def _score(where: str, text: str) -> float:
     """A comma is a decimal mark: scores have no thousands separators."""
-    try:
-        value = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        value = math.nan
+    number = text.replace("\N{MINUS SIGN}", "-")
+    value = float(number.replace(",", ".")) if _NUMBER.fullmatch(number) else math.nan
     if not abs(value) < 1e18:
         raise UserError(f"{where}: the score {text[:60]!r} is not a number.")
     return value

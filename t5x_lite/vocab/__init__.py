@@ -15,7 +15,8 @@ KINDS: dict[str, Any] = {kind.kind: kind for kind in (SentencePiece, Subwords, W
 
 def read(path: files.PathLike, lowercase: bool | None = None) -> Vocab:
     """Reads a vocabulary file of any kind, told apart by its content."""
-    head = files.read_bytes(path)[:64]
+    with files.open_bytes(path) as stream:
+        head = stream.read(64)
     # A SentencePiece model opens with a piece: field 1, its length, then field 1 again.
     if head[:1] == head[2:3] == b"\n":
         return SentencePiece.read(path)

@@ -16,7 +16,8 @@ class SentencePiece(Vocab):
 
     def __init__(self, model: bytes) -> None:
         self._model = model
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.load_from_serialized_proto(model)
         self._pieces = self.size = self._processor.get_piece_size()
         self.unk_id = self._processor.unk_id()
         # SentencePiece's defaults have no padding id: missing ids are added after the last piece.

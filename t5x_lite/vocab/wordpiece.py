@@ -1,5 +1,6 @@
 """WordPiece, for BERT."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from t5x_lite import files
 from t5x_lite.errors import UserError
 from t5x_lite.vocab.base import Vocab, compose
 
+log = logging.getLogger(__name__)
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -55,7 +57,12 @@ class WordPiece(Vocab):
         while pieces and not pieces[-1]:
             pieces.pop()
         if missing := [special for special in SPECIALS if special not in pieces]:
-            raise UserError(f"{path} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
+            raise UserError(
+                f"{path} is not a BERT vocabulary: it lacks {', '.join(missing)}. A vocabulary is "
+                "a vocab.txt, a SentencePiece .model or TensorFlow's subwords."
+            )
+        if "" in pieces:  # Some published vocabularies have one, so it cannot be skipped.
+            log.warning("%s, line %d: an empty line takes up an id.", path, pieces.index("") + 1)
         return cls(pieces, **options)
 
     @classmethod

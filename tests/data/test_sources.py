@@ -1,0 +1,136 @@
+import gzip
+from collections import Counter
+
+import pytest
+
+from t5x_lite import config as configs
+from t5x_lite import files
+from t5x_lite.api.prepare import prepare
+from t5x_lite.data import sources, synthetic
+from t5x_lite.data.columns import Column
+from t5x_lite.errors import UserError
+
+COLUMNS = [Column(("en",), "data.source_column"), Column(("de",), "data.target_column")]
+
+
+def pairs(specs):
+    (found,) = sources.parse(specs, languages=("en", "de"))
+    return [cells for source in found for _, cells in source.rows(COLUMNS, Counter())]
+
+
+@pytest.fixture(autouse=True)
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"a.en": "one\ntwo", "a.de": "eins\nzwei", "b.de": "drei"}.items():
+        files.write(name, text + "\n")
+    files.write("b.en.gz", gzip.compress(b"three\n"))
+
+
+@pytest.mark.parametrize("spec", ["a,b", "a, b,", "[ab]", "*.en::*.de", "a.en::a.de,b"])
+def test_ways_to_name_a_corpus(spec):
+    assert pairs(spec) == [["one", "eins"], ["two", "zwei"], ["three", "drei"]]
+
+
+@pytest.mark.parametrize("prefix", ["mes données/été", "v [2]/a", "a, b/c", "corpus.txt"])
+def test_a_prefix_may_hold_any_character(prefix):
+    files.write(f"{prefix}.en", "x\n")
+    files.write(f"{prefix}.de", "y\n")
+    assert pairs(prefix) == [["x", "y"]]
+
+
+def test_further_files_are_further_references():
+    assert pairs("b.en::b.de::b.de") == [["three", "drei", "drei"]]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("a.en::b.de", "a.en has 2 lines, b.de has 1 lines"),
+        ("b.en::a.de", "b.en.gz has 1 lines, a.de has 2 lines"),
+        ("c", "No such file: c, nor c.en and c.de"),
+        ("a.en::c.de", "No such file: c.de"),
+        ("lone1", "No such file: lone1.de"),
+        ("lone*", "No such file: lone1.de"),
+        ("[ab].en::a.de", "matches 2 files but a.de 1"),
+        ("a.en", "one side of a corpus"),
+        (".", "It is a folder"),
+        ("synthetic:valid", "train, dev, test"),
+    ],
+)
+def test_a_bad_source_is_explained(spec, message):
+    files.write("lone1.en", "x\n")
+    files.write("lone2.de", "y\n")
+    with pytest.raises(UserError, match=message):
+        pairs(spec)
+
+
+def test_sets_get_the_shortest_names_that_differ():
+    groups = sources.parse("x/dev,y/dev,x/val.en::x/val.de", "tfds:glue/rte:train[:9],x/dev")
+    names = [[source.name for source in group] for group in groups]
+    assert names == [["x/dev", "y/dev", "val.en"], ["train[:9]", "x/dev"]]
+
+
+def test_a_fingerprint_follows_content_and_format_but_not_place():
+    for name, text in {"a.tsv": "x", "moved/b.tsv": "x", "a.csv": "x", "c.tsv": "y"}.items():
+        files.write(name, text)
+    first, *rest = (
+        sources.Source(x).fingerprint() for x in ("a.tsv", "moved/b.tsv", "a.csv", "c.tsv")
+    )
+    assert [other == first for other in rest] == [True, False, False]
+
+
+def test_files_and_records_end_documents():
+    files.write("doc1.jsonl", '{"text": "a\\nb"}\n{"text": "c"}\n')
+    files.write("doc2.txt", "d, e\nf")
+    lines = sources.Source("doc*").lines(Column(("text",), ""), Counter())
+    assert list(lines) == ["a", "b", "", "c", "", "d, e", "f", ""]
+
+
+def test_no_synthetic_sentence_is_in_two_splits():
+    splits = [synthetic.read(f"synthetic:{split}") for split in ("train", "dev", "test")]
+    sentences = [record["en"] for split in splits for _, record in split]
+    assert len(set(sentences)) == len(sentences) == 20_400
+
+
+def test_multi30k_downloads_once_and_then_needs_no_network(server):
+    records = [record for _, record in synthetic.read("synthetic:dev")]
+    for name, count in {"train": 200, "val": 7, "test_2016_flickr": 5}.items():
+        for language in ("en", "de"):  # The publisher offers them gzipped only.
+            text = "".join(record[language] + "\n" for record in records[:count])
+            server.files[f"/multi30k/dataset/master/data/task1/raw/{name}.{language}.gz"] = (
+                gzip.compress(text.encode())
+            )
+    config = configs.load("multi30k")
+    for key in ("train", "eval", "test"):
+        config.data[key] = config.data[key].replace("https://raw.githubusercontent.com", server.url)
+
+    report, batch = prepare(config)
+    sizes = [
+        report[key] for key in ("examples kept", "val: examples", "test_2016_flickr: examples")
+    ]
+    assert sizes == [200, 7, 5]
+    source, target = (line.split(maxsplit=4)[4] for line in batch[:2])
+    assert (source, target) in [(record["en"], record["de"]) for record in records]
+    assert [server.asked.count(path) for path in server.files] == [1] * 6
+    server.stop()
+    assert prepare(config) == (report, batch)
+
+
+@pytest.mark.parametrize("path", ["/mes données.csv", "/mes%20donn%C3%A9es.csv?signature=1"])
+def test_a_table_is_downloaded_with_one_request(server, path):
+    server.files["/mes données.csv"] = b"de,en\neins,one\n"
+    assert pairs(server.url + path) == pairs(server.url + path) == [["one", "eins"]]
+    assert len(server.asked) == 1
+
+
+def test_a_failed_download_is_explained_and_not_kept(server):
+    server.files["/a.tsv"], server.missing_bytes = b"en\tde\none\teins\n", 5
+    with pytest.raises(UserError, match="5 bytes never came"):
+        pairs(f"{server.url}/a.tsv")
+    server.missing_bytes = 0
+    assert pairs(f"{server.url}/a.tsv") == [["one", "eins"]]
+    with pytest.raises(UserError, match="No such file"):
+        pairs(f"{server.url}/b")
+    server.stop()
+    with pytest.raises(UserError, match=r"(?s)Cannot download.*--config.data.train"):
+        pairs(f"{server.url}/b")

@@ -1,0 +1,181 @@
+import bz2
+import codecs
+import gzip
+import io
+import unicodedata
+import zipfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from t5x_lite import files
+from t5x_lite.errors import UserError
+
+LINES = ["Grüße aus Köln", "", "NA", "l'été à Zürich"]
+TEXT = "".join(line + "\n" for line in LINES)
+CHARACTERS = (st.integers(14, 0x3FF) | st.integers(14, 0xD7FF) | st.integers(0xE000, 0x1FFFF)).map(
+    chr
+)
+FORMS = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16-le": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-32-be": lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
+    "no final newline": lambda text: text[:-1].encode(),
+    "trailing spaces": lambda text: text.replace("\n", " \t \n").encode(),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip of utf-16 with cr": lambda text: gzip.compress(text.replace("\n", "\r").encode("utf-16")),
+    "joined with cat": lambda text: b"".join(
+        (line + "\n").encode("utf-8-sig") for line in text.split("\n")[:-1]
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    file = tmp_path_factory.mktemp("files") / "été [2], final.txt"
+
+    def read(content, *args):
+        file.write_bytes(content)
+        return list(files.read_lines(file, *args))
+
+    return read
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(
+    st.lists(st.lists(CHARACTERS).map("".join), min_size=1),
+    st.sampled_from(sorted(FORMS)),
+)
+def test_any_lines_survive_any_form(read, insides, form):
+    lines = [unicodedata.normalize("NFC", f"a{inside}z") for inside in insides]
+    assert read(FORMS[form]("".join(line + "\n" for line in lines))) == lines
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_as_the_clean_file(read, form):
+    assert read(FORMS[form](TEXT)) == LINES
+
+
+@pytest.mark.parametrize("stray", ["\r", "\x85", "\u2028", "\u2029", "\f", "\v", "\x1c"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_only_a_line_feed_ends_a_line(read, stray, end):
+    assert read(f"a{stray}b{end}c{end}".encode()) == [f"a{stray}b", "c"]
+
+
+def test_line_ends_are_told_from_the_whole_file(read, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE", 8)
+    assert read(b"a\r" * 20 + b"z\n") == ["a\r" * 20 + "z"]
+    assert read(b"a\r" * 20 + b"z") == ["a"] * 20 + ["z"]
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (b"ok\n" * 9000 + "Grüße\n".encode("cp1252"), 9001),
+        ("text\n".encode("utf-16-le"), 1),
+        ("a\nb\n".encode("utf-16") + b"\x00\xd8x\x00\n\x00", 3),
+        ("a\nü".encode()[:-1], 2),
+    ],
+    ids=["cp1252", "utf-16 without a mark", "half a pair", "cut short"],
+)
+def test_another_encoding_is_refused_with_line_and_setting(read, content, line):
+    with pytest.raises(UserError, match=rf"final.txt, line {line}: not utf-.*data.encoding"):
+        read(content)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "mac_roman"])
+def test_a_named_encoding_is_used_only_where_it_is_needed(read, encoding):
+    for written in (encoding, "utf-8", "utf-8-sig", "utf-16"):
+        assert read(TEXT.encode(written), encoding) == LINES
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex"])
+def test_an_unknown_encoding_is_refused(read, encoding):
+    with pytest.raises(UserError, match=f"Unknown encoding '{encoding}'"):
+        read(b"text\n", encoding)
+
+
+def test_archives_are_named_for_what_they_are(read):
+    with zipfile.ZipFile(spreadsheet := io.BytesIO(), "w") as archive:
+        archive.writestr("sheet1.xml", TEXT)
+    with pytest.raises(UserError, match="spreadsheet"):
+        read(spreadsheet.getvalue())
+    with pytest.raises(UserError, match="bzip2"):
+        read(bz2.compress(TEXT.encode()))
+
+
+def test_every_truncation_of_a_gzip_file_is_refused(read):
+    whole = gzip.compress(TEXT.encode())
+    for size in range(3, len(whole)):
+        with pytest.raises(UserError, match="damaged gzip"):
+            read(whole[:size])
+
+
+@pytest.mark.parametrize("end", [b"", b"\n", b"\r\n"])
+def test_the_line_limit_is_exact(read, end):
+    assert read(b"a\n" + b"x" * files.MAX_LINE + end) == ["a", "x" * files.MAX_LINE]
+    with pytest.raises(UserError, match="line 2: longer than 1,000,000"):
+        read(b"a\n" + b"x" * (files.MAX_LINE + 1) + end)
+
+
+def test_an_endless_line_is_refused_before_its_end(read):
+    """Reading on would reach the damage, and report that instead."""
+    with pytest.raises(UserError, match="line 1: longer than"):
+        read(gzip.compress(b"x" * 5 * files.MAX_LINE) + b"damage")
+
+
+def test_missing_files_and_folders_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"No such file: .*absent"):
+        files.read_bytes(tmp_path / "absent")
+    with pytest.raises(UserError, match="Cannot read"):
+        files.read_bytes(tmp_path)
+
+
+def test_a_glob_finds_each_shard_once_gzipped_or_not(tmp_path):
+    for name in ("a.en", "b.en.gz", "c.en", "c.en.gz", "d.de"):
+        (tmp_path / name).touch()
+    (tmp_path / "folder.en").mkdir()
+
+    def find(pattern):
+        return [file.rpartition("/")[2] for file in files.find(f"{tmp_path}/{pattern}")]
+
+    assert find("*.en") == ["a.en", "b.en.gz", "c.en"]
+    assert find("*") == ["a.en", "b.en.gz", "c.en", "d.de"]
+    assert find("b.en") == find("b.en.gz") == ["b.en.gz"]
+    assert find("folder.en") == []
+
+
+@pytest.mark.parametrize("form", sorted(set(FORMS) - {"decomposed", "joined with cat"}))
+def test_json_is_decoded_alike_from_files_and_requests(tmp_path, form):
+    (tmp_path / "a.json").write_bytes(content := FORMS[form]('{\n"text": "Köln"\n}\n'))
+    assert files.read_json(tmp_path / "a.json") == {"text": "Köln"}
+    assert files.decode_json(content, "request", 100) == {"text": "Köln"}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (gzip.compress(b" " * 10**6 + b"1"), "larger than 200,000"),
+        (gzip.compress(b"[1]")[:-4], "damaged gzip"),
+        ('"ö"'.encode("cp1252"), "not UTF-8"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"", "not valid JSON"),
+    ],
+    ids=["large", "gzip", "cp1252", "deep", "empty"],
+)
+def test_bad_requests_are_refused(body, cause):
+    with pytest.raises(UserError, match=f"request.*{cause}"):
+        files.decode_json(body, "request", 200_000)
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    files.write(tmp_path / "a", "old")
+    with pytest.raises(KeyboardInterrupt), files.replacing(tmp_path / "a") as out:
+        out.write(b"new")
+        raise KeyboardInterrupt
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"a": "old"}
