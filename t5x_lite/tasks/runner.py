@@ -1,5 +1,6 @@
 """Running a model without training it: batches of a few fixed shapes, on every device."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ class Runner:
         self.mesh, self._poll = mesh, poll
         self.rows = self._round(batch_size)
         self._compiled: dict[Any, Any] = {}
+        self._warming = False
 
     def _round(self, rows: int) -> int:
         shards = sharding.row_shards(self.mesh)
@@ -38,10 +40,22 @@ class Runner:
         self, lengths: Sequence[int], max_length: int
     ) -> Iterator[tuple[list[int], tuple[int, int]]]:
         """Indices of examples of similar length, and the [rows, length] to pad them to."""
+        if self._warming:
+            for size in itertools.product(self.row_counts, self.lengths(max_length)):
+                yield [], size
+            return
         rows = next((count for count in self.row_counts if count >= len(lengths)), self.rows)
         for indices in chunks(sorted(range(len(lengths)), key=lambda at: -lengths[at]), rows):
             length = next(size for size in self.lengths(max_length) if size >= lengths[indices[0]])
             yield indices, (rows, length)
+
+    def warm_up(self, work: Callable[[], Any]) -> None:
+        """Runs `work` with one empty bucket of every shape, so that it never compiles again."""
+        self._warming = True
+        try:
+            work()
+        finally:
+            self._warming = False
 
     def jit(self, function: Callable[..., Any], static: int = 0) -> Any:
         if function not in self._compiled:

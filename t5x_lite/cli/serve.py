@@ -1,0 +1,44 @@
+"""t5x-lite serve"""
+
+import argparse
+import os
+
+from t5x_lite.cli import flags
+from t5x_lite.errors import import_extra
+from t5x_lite.serving.settings import Settings, resolve
+
+_SETTINGS = {
+    "name": (str, "the model's name in URLs; default: its folder's"),
+    "model_version": (int, f"its version in URLs; default: {Settings.model_version}"),
+    "host": (str, f"default: {Settings.host}, or 0.0.0.0 when $AIP_HTTP_PORT is set"),
+    "port": (int, f"0 takes a free one; default: $AIP_HTTP_PORT or {Settings.port}"),
+    "max_body_bytes": (int, f"a larger request gets 413; default: {Settings.max_body_bytes}"),
+    "max_instances": (int, f"more in one request get 413; default: {Settings.max_instances}"),
+    "max_pending": (int, f"more requests at once get 503; default: {Settings.max_pending}"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    purpose = "a work directory, an export or a Hugging Face model; default: $AIP_STORAGE_URI"
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=purpose)
+    flags.add_checkpoint(parser)
+    for name, (kind, purpose) in _SETTINGS.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=kind, help=purpose)
+    flags.add_trust(parser)
+    parser.set_defaults(overrides=[])
+    parser.epilog = "Change the model's config with --config.KEY=VALUE."
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = resolve({name: getattr(args, name) for name in ("model", *_SETTINGS)}, os.environ)
+    for module in ("starlette", "uvicorn"):
+        import_extra(module, "serve", "The server")
+    # Texts come one at a time, and waking a thread pool for each takes longer than the work.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from t5x_lite.serving.server import Server
+
+    with Server(settings) as server:
+        print(server.url, flush=True)
+        from t5x_lite.api.model import load  # Only now: the port opens before JAX is imported.
+
+        server.answer(load(settings.model, args.checkpoint, args.overrides, args.trust_task))

@@ -1,0 +1,392 @@
+"""A real server on loopback, with real models and with one whose pace the test sets."""
+
+import contextlib
+import gzip
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+import types
+import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from support import command
+
+import t5x_lite
+from t5x_lite.artifacts import tensors
+from t5x_lite.cli.main import main
+from t5x_lite.data import synthetic
+from t5x_lite.serving.server import Server
+from t5x_lite.serving.settings import Settings
+
+PREDICT = "/v1/models/m:predict"
+DEV = [record for _, record in synthetic.read("synthetic:dev")]
+TEXTS = [record["text"] for record in DEV]
+IDS = {"input_word_ids": [2, 9, 3, 0], "input_mask": [1, 1, 1, 0], "input_type_ids": [0, 0, 0, 0]}
+
+
+def connect(url):
+    return http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc, timeout=60)
+
+
+def call(url, path, body=None):
+    """The status and strict JSON of a GET, or of a POST of bytes, chunks or a JSON value."""
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    with contextlib.closing(connect(url)) as connection:
+        connection.request("GET" if body is None else "POST", path, data)
+        reply = connection.getresponse()
+        assert reply.getheader("content-type") == "application/json"
+        return reply.status, json.loads(reply.read(), parse_constant=pytest.fail)
+
+
+def predict(url, instances):
+    status, reply = call(url, PREDICT, {"instances": instances})
+    assert status == 200, reply
+    return reply["predictions"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def assert_close(got, wanted):
+    (leaves, structure), (others, other_structure) = map(jax.tree.flatten, (got, wanted))
+    assert structure == other_structure
+    assert leaves == pytest.approx(others, abs=1e-4)
+
+
+@contextlib.contextmanager
+def serving(model, **settings):
+    with ThreadPoolExecutor(1) as pool, Server(Settings("m", "m", port=0, **settings)) as server:
+        running = pool.submit(server.answer, model)
+        wait_for(lambda: running.done() or call(server.url, "/health")[0] == 200)
+        assert not running.done(), running.exception()
+        yield server
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def note(event, seconds, **details):
+        if "/compile/" in event:
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.fixture(scope="module")
+def export(trained, tmp_path_factory):
+    """A classifier with large random weights, so that no two texts get the same answer."""
+    folder = tmp_path_factory.mktemp("serving") / "tense"
+    t5x_lite.export(trained("classification"), folder)
+    rng, file = np.random.default_rng(0), folder / tensors.FILENAME
+    weights = {
+        name: (array + rng.normal(0, 0.3, array.shape)).astype(np.float32)
+        for name, array in tensors.read(file).items()
+    }
+    tensors.write(file, weights)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def classifier(export):
+    return t5x_lite.load(export, overrides={"data.max_length": 128})
+
+
+@pytest.fixture(scope="module")
+def url(classifier):
+    with serving(classifier) as server:
+        yield server.url
+
+
+class Echo:
+    """A model that answers each instance with itself, in batches of 4, while `gate` is open."""
+
+    params = None
+
+    def __init__(self):
+        self.task = self
+        self.runner = types.SimpleNamespace(rows=4, warm_up=lambda work: None)
+        self.parsed, self.batches, self.gate = [], [], threading.Event()
+        self.gate.set()
+
+    def parse(self, instances):
+        self.parsed += instances
+        return instances
+
+    def predict(self, runner, params, parsed):
+        self.batches.append(parsed)
+        assert self.gate.wait(60)
+        if "fail" in parsed:
+            raise RuntimeError("a private detail")
+        return parsed
+
+    def hold(self, pool, url, requests):
+        """Sends the requests in order, and leaves the first inside the model."""
+        self.gate.clear()
+        replies, count = [], len(self.parsed)
+        for instances in requests:
+            replies.append(pool.submit(call, url, PREDICT, {"instances": instances}))
+            count += len(instances)
+            wait_for(lambda count=count: len(self.parsed) == count and self.batches)
+        call(url, "/health")  # The event loop has queued the last by the time it answers this.
+        return replies
+
+
+def test_evaluation_predict_and_the_server_agree(url, export, tmp_path, capsys):
+    texts, labels = TEXTS[:11], [record["label"] for record in DEV[:11]]
+    served = predict(url, texts)
+    (tmp_path / "in.json").write_text(json.dumps({"instances": texts}))
+    assert main(["predict", str(export), f"--input={tmp_path / 'in.json'}"]) == 0
+    assert_close(served, json.loads(capsys.readouterr().out)["predictions"])
+    scores = t5x_lite.evaluate(export)["dev"]
+    pairs = list(zip(served, labels, strict=True))
+    loss = -np.mean([np.log(answer["probabilities"][label]) for answer, label in pairs])
+    assert scores["loss"] == pytest.approx(loss, abs=1e-4)
+    assert scores["accuracy"] == pytest.approx(100 * np.mean([x["label"] == y for x, y in pairs]))
+
+
+def test_ids_get_the_logits_of_their_text(url, classifier):
+    vocab = classifier.vocab
+    first, second = vocab.encode_batch(TEXTS[:2])
+    tokens = [vocab.cls_id, *first, vocab.sep_id, *second, vocab.sep_id]
+    rows = tokens, [1] * len(tokens), [0] * (len(first) + 2) + [1] * (len(second) + 1)
+    ids = {name: row + [0] * (128 - len(row)) for name, row in zip(IDS, rows, strict=True)}
+    logits, answer = predict(url, [ids, {"text": TEXTS[0], "text_pair": TEXTS[1]}])
+    chances = np.exp(logits) / np.exp(logits).sum()
+    assert_close(answer["probabilities"], dict(zip(classifier.labels, chances, strict=True)))
+    assert answer["label"] == classifier.labels[np.argmax(logits)]
+
+
+def test_columns_are_answered_like_rows(url):
+    rows = [IDS, IDS | {"input_word_ids": [2, 20, 3, 0]}]
+    body = {"inputs": {name: [row[name] for row in rows] for name in IDS}}
+    path = "/v1/models/m/versions/1:predict"
+    status, reply = call(url, path, body | {"signature_name": "serving_default"})
+    assert status == 200
+    assert_close(reply, {"outputs": predict(url, rows)})
+    assert predict(url, []) == []
+
+
+def test_the_tutorials_request_gets_finite_logits(url, shared_data):
+    status, reply = call(url, PREDICT, (shared_data / "bert/all_zero_request.json").read_bytes())
+    assert status == 200
+    assert np.shape(reply["predictions"])[1] == 3 and np.isfinite(reply["predictions"]).all()
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(text.encode()),
+        lambda text: iter([text[:9].encode(), text[9:].encode()]),
+        lambda text: (text + " " * 10_000).encode(),
+    ],
+    ids=["bom", "utf-16", "gzip", "chunked", "large"],
+)
+def test_bodies_are_decoded_like_files(url, encode):
+    body = encode('{"instances": ["Der König hört das Mädchen."]}')
+    wanted = predict(url, ["Der König hört das Mädchen."])
+    assert call(url, PREDICT, body) == (200, {"predictions": wanted})
+
+
+BAD_BODIES = {
+    "empty": (b"", 400, "JSON"),
+    "cut short": (b'{"instances": [', 400, "JSON"),
+    "deep": (b"[" * 100_000, 400, "JSON"),
+    "latin-1": ('{"instances": ["für"]}'.encode("latin-1"), 400, "UTF-8"),
+    "damaged gzip": (gzip.compress(b'{"instances": []}')[:-9], 400, "gzip"),
+    "no object": (b"[1]", 400, "instances"),
+    "both forms": ({"instances": [], "inputs": []}, 400, "either"),
+    "no list": ({"instances": "text"}, 400, "list"),
+    "signature": ({"instances": [], "signature_name": "other"}, 400, "serving_default"),
+    "null": ({"instances": ["fine", None]}, 400, "Instance 1"),
+    "surrogate": ({"instances": ["\ud800"]}, 400, "surrogate"),
+    "unknown key": ({"instances": [{"text": "a", "pair": "b"}]}, 400, "pair"),
+    "ragged row": ({"instances": [IDS | {"input_mask": [1]}]}, 400, "one length"),
+    "ragged columns": ({"inputs": {"text": ["a", "b"], "text_pair": ["c"]}}, 400, "every example"),
+    "long row": ({"instances": [dict.fromkeys(IDS, [1] * 129)]}, 400, "128"),
+    "large id": ({"instances": [IDS | {"input_word_ids": [2, 2**40, 3, 0]}]}, 400, "no id"),
+    "negative id": ({"instances": [IDS | {"input_word_ids": [2, -1, 3, 0]}]}, 400, "no id"),
+    "nan id": ({"instances": [IDS | {"input_word_ids": [2, np.nan, 3, 0]}]}, 400, "no id"),
+    "type id": ({"instances": [IDS | {"input_type_ids": [0, 2, 0, 0]}]}, 400, "input_type_ids"),
+    "many": ({"instances": ["a"] * 1025}, 413, "1,024"),
+    "large": (b" " * 1_500_001, 413, "1,500,000"),
+    "large chunks": ([b" " * 500_000] * 20, 413, "1,500,000"),
+    "large unzipped": (gzip.compress(b" " * 1_500_001), 400, "1,500,000"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_BODIES)
+def test_a_bad_body_gets_its_cause_and_the_server_goes_on(url, case):
+    body, wanted, cause = BAD_BODIES[case]
+    status, reply = call(url, PREDICT, body)
+    assert (status, list(reply)) == (wanted, ["error"])
+    assert cause in reply["error"]
+    assert len(predict(url, [IDS])[0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "wanted"),
+    [
+        ("/v1/models/other:predict", {"instances": []}, 404),
+        ("/v1/models/m/versions/2", None, 404),
+        ("/nothing", None, 404),
+        (PREDICT, None, 405),
+        ("/v1/models/m", {"instances": []}, 405),
+    ],
+)
+def test_a_wrong_route_gets_json_too(url, path, body, wanted):
+    status, reply = call(url, path, body)
+    assert (status, list(reply)) == (wanted, ["error"])
+
+
+def test_status_and_page(url):
+    status, reply = call(url, "/v1/models/m")
+    assert (status, reply["model_version_status"][0]["state"]) == (200, "AVAILABLE")
+    assert call(url, "/info")[1]["labels"] == ["future", "past", "present"]
+    with contextlib.closing(connect(url)) as connection:
+        connection.request("GET", "/")
+        page = connection.getresponse().read().decode()
+    assert "<textarea" in page
+    for markup_sink in ("innerHTML", "outerHTML", "insertAdjacentHTML", "document.write"):
+        assert markup_sink not in page
+
+
+def test_32_clients_get_their_own_answers(url):
+    texts = [" ".join(TEXTS[at : at + 1 + at % 4]) for at in range(64)]
+    alone = [predict(url, [text]) for text in texts]
+    chances = np.array([list(answer["probabilities"].values()) for (answer,) in alone])
+    gaps = np.abs(chances[:, None] - chances).max(-1) + np.eye(len(texts))
+    assert gaps.min() > 1e-4  # Or a swap would go unseen.
+    with ThreadPoolExecutor(32) as pool:
+        assert_close(list(pool.map(lambda text: predict(url, [text]), texts)), alone)
+
+
+@pytest.mark.parametrize("task", ["classification", "masked_lm", "translation"])
+def test_answers_are_predicts_and_nothing_compiles_after_the_warm_up(trained, task):
+    model = t5x_lite.load(trained(task), overrides={"eval.batch_size": 16})
+    texts = [f"{text} [MASK]" for text in ("", "Hund", "Der Hund " * 7)]
+    requests = [[text] * count for text in texts for count in (1, 9)] + [texts * 12]
+    with compilations() as warming, serving(model) as server, compilations() as later:
+        served = [predict(server.url, instances) for instances in requests]
+    assert warming and not later
+    assert_close(served, [model.predict(instances) for instances in requests])
+
+
+def test_503_until_the_model_is_ready():
+    with Server(Settings("m", "m", port=0)) as server:
+        for path, body in [("/health", None), ("/v1/models/m", None), (PREDICT, {"inputs": []})]:
+            assert call(server.url, path, body) == (503, {"error": "The model is still loading."})
+
+
+def test_waiting_requests_share_batches_and_a_long_one_takes_turns():
+    with serving(model := Echo()) as server, ThreadPoolExecutor(5) as pool:
+        requests = [list(range(10)), ["a"], ["b", "c"], ["d", "e"]]
+        replies = model.hold(pool, server.url, requests)
+        model.gate.set()
+        assert [reply.result()[1]["predictions"] for reply in replies] == requests
+    assert model.batches == [[0, 1, 2, 3], ["a", "b", "c"], ["d", "e"], [4, 5, 6, 7], [8, 9]]
+
+
+def test_overload_gets_503_and_passes():
+    with serving(model := Echo(), max_pending=2) as server, ThreadPoolExecutor(2) as pool:
+        replies = model.hold(pool, server.url, [["a"], ["b"]])
+        status, reply = call(server.url, PREDICT, {"instances": ["c"]})
+        assert status == 503 and "Overloaded" in reply["error"]
+        assert call(server.url, "/health")[0] == 200
+        model.gate.set()
+        assert [reply.result()[0] for reply in replies] == [200, 200]
+        assert predict(server.url, ["c"]) == ["c"]
+
+
+def test_a_stalled_client_loses_its_place():
+    with serving(Echo(), max_pending=1, body_seconds=0.2) as server:
+        with contextlib.closing(connect(server.url)) as connection:
+            connection.request("POST", PREDICT, b"{", {"Content-Length": "99"})
+            assert connection.getresponse().status == 408
+        assert predict(server.url, ["a"]) == ["a"]
+
+
+def test_work_stops_when_its_client_leaves():
+    with serving(model := Echo(), max_pending=1) as server:
+        model.gate.clear()
+        with contextlib.closing(connect(server.url)) as connection:
+            connection.request("POST", PREDICT, json.dumps({"instances": list(range(400))}))
+            wait_for(lambda: model.batches)
+        call(server.url, "/health")
+        model.gate.set()
+        wait_for(lambda: call(server.url, PREDICT, {"instances": []})[0] == 200)
+    assert len(model.batches) < 10
+
+
+@pytest.mark.parametrize("instance", ["fail", float("nan")])
+def test_a_failing_model_gets_500_and_the_server_goes_on(instance):
+    with serving(Echo()) as server:
+        status, reply = call(server.url, PREDICT, {"instances": [instance]})
+        assert status == 500 and "private" not in reply["error"]
+        assert predict(server.url, ["a"]) == ["a"]
+
+
+def test_stopping_answers_the_requests_under_way():
+    with serving(model := Echo()) as server, ThreadPoolExecutor(2) as pool:
+        replies = model.hold(pool, server.url, [["a"], ["b"]])
+        server.stop()
+        time.sleep(0.3)  # Uvicorn looks at the flag ten times a second.
+        model.gate.set()
+        assert [reply.result()[1]["predictions"] for reply in replies] == [["a"], ["b"]]
+
+
+def test_an_answer_too_large_for_vertex_is_refused():
+    with serving(Echo(), vertex_predict_route="/predict", max_body_bytes=2_000_000) as server:
+        status, reply = call(server.url, "/predict", {"instances": ["a" * 1_500_000]})
+        assert status == 413 and "answer" in reply["error"]
+
+
+def test_a_taken_port_and_a_missing_model_exit_2(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # Or serve leaves it set.
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", str(tmp_path), f"--port={taken.getsockname()[1]}"]) == 2
+    assert "Cannot listen" in capsys.readouterr().err
+    assert main(["serve", str(tmp_path / "nothing"), "--port=0"]) == 2
+    assert "No such work directory" in capsys.readouterr().err
+
+
+def test_the_containers_command_under_vertex(export, classifier):
+    health = "/v1/models/123/versions/456"
+    variables = {
+        "AIP_HTTP_PORT": "0",
+        "AIP_STORAGE_URI": str(export),
+        "AIP_HEALTH_ROUTE": health,
+        "AIP_PREDICT_ROUTE": f"{health}:predict",
+    }
+    arguments = command("serve", "--host=127.0.0.1", "--config.eval.batch_size=1")
+    options = {"env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(arguments, **options) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert call(url, health)[0] == 503
+            wait_for(lambda: call(url, health)[0] == 200)
+            wanted = {"predictions": classifier.predict(TEXTS[:2])}
+            for path in (f"{health}:predict", "/v1/models/tense:predict"):
+                assert_close(call(url, path, {"instances": TEXTS[:2], "parameters": {}})[1], wanted)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
