@@ -62,9 +62,9 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) ->
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
 
 
-def row_shards(mesh: Mesh) -> int:
+def row_shards(mesh: Mesh | AbstractMesh) -> int:
     """Into how many parts a batch's rows are split."""
-    return math.prod(mesh.shape[axis] for axis in RULES["batch"])
+    return math.prod(mesh.shape.get(axis, 1) for axis in RULES["batch"])
 
 
 def _spec(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
@@ -91,22 +91,18 @@ def on_cpu() -> bool:
     return device is not None and device.device_kind == "cpu"
 
 
-def gather(matrix: jax.Array, layer: str | None, dtype: str) -> jax.Array:
-    """A layer's matrix as it is multiplied: whole along `embed`, still split over `model`.
+def gather(params: Tree, dtype: str) -> Tree:
+    """Parameters as they are multiplied: matrices whole along `embed`, still split over `model`.
 
-    It is cast first, so that in bfloat16 half the bytes travel.
+    They are cast first, so that in bfloat16 half the bytes travel. Gathering once, not at each
+    use, lets the compiler add up a shared table's gradients before it sends them.
     """
-    axes = LAYER_AXES.get(layer or "", ())
-    matrix = constrain(matrix.astype(dtype), *axes)
-    return constrain(matrix, *(None if axis == "embed" else axis for axis in axes))
-
-
-def gather_all(params: Tree, dtype: str) -> Tree:
-    """`gather` ahead of a loop, so that no turn of it casts or gathers anything."""
 
     def one(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
-        layer = _layer(path, leaf)
-        return gather(leaf, layer, dtype) if layer in LAYER_AXES else leaf
+        if not (axes := LAYER_AXES.get(_layer(path, leaf))):
+            return leaf
+        split = constrain(leaf.astype(dtype), *axes)
+        return constrain(split, *(None if axis == "embed" else axis for axis in axes))
 
     return jax.tree.map_with_path(one, params)
 

@@ -17,9 +17,9 @@ def _keep_freed_memory() -> None:
     glibc would map it afresh each time, and the page faults cost a fifth of a small step.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        trim_threshold, mmap_max = -1, -4  # From malloc.h.
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def start(config: Config, alone: bool = False) -> Mesh:
@@ -28,6 +28,8 @@ def start(config: Config, alone: bool = False) -> Mesh:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(files.cache_home() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    # Only the main thread's heap can hold large blocks, so CPU programs start from that thread.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if not alone:
         hosts.start(config.hosts)
     if jax.default_backend() == "cpu":

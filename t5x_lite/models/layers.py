@@ -4,6 +4,7 @@ Layers' names matter: `sharding.LAYER_AXES` lays out their matrices by name.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ class Layer(nn.Module):
 
     def matrix(self, name: str, init: Any, size: tuple[int, int]) -> Array:
         """A float32 parameter, as it is multiplied."""
-        return sharding.gather(self.param(name, init, size), self.name, self.options.dtype)
+        return self.param(name, init, size).astype(self.options.dtype)
 
 
 class Dense(Layer):
@@ -91,18 +92,37 @@ class Embedding(Layer):
     entries: int = 0
     stddev: float = 0.02
 
-    @nn.compact
-    def table(self) -> Float[Array, "entries embed"]:
+    def setup(self) -> None:
         bert = self.shape.architecture == "bert"
         init = (nn.initializers.truncated_normal if bert else nn.initializers.normal)(self.stddev)
-        return self.matrix("embedding", init, (self.entries, self.shape.hidden_size))
+        table = self.matrix("embedding", init, (self.entries, self.shape.hidden_size))
+        # Each device's copy of the table is spelled out, in float32. So a device adds up the
+        # gradients of all uses, thousands for a common token, precisely, and sends them once.
+        shards = sharding.row_shards(jax.sharding.get_abstract_mesh())
+        self.copies = sharding.constrain(
+            jnp.broadcast_to(table, (shards, *table.shape)), "batch", "vocab"
+        )
+        self.precise_copies = self.copies.astype(jnp.float32)
+
+    def _by_shard(self, x: Array) -> tuple[Array, Array]:
+        """[shards, tokens, ...] and a copy of the table for each shard."""
+        shards = math.gcd(len(x), len(self.copies))
+        return x.reshape(shards, -1, *x.shape[2:]), self.precise_copies[:shards]
 
     def __call__(self, ids: Ids) -> Hidden:
-        return sharding.constrain(jnp.take(self.table(), ids, axis=0, mode="clip"), "batch")
+        rows = jax.vmap(lambda ids, table: table.at[ids].get(mode="clip"))(*self._by_shard(ids))
+        return sharding.constrain(rows.reshape(*ids.shape, -1).astype(self.options.dtype), "batch")
 
     def logits(self, x: Hidden, bias: Array | float = 0.0) -> Float[Array, "batch length vocab"]:
         """Float32. The entries that pad the table are masked."""
-        logits = linear(x, self.table(), "oi", jnp.float32) + bias
+        parts, tables = self._by_shard(x)
+        tables = tables.astype(x.dtype)
+        if len(tables) == 1:
+            logits = linear(x, tables[0], "oi", jnp.float32) + bias
+        else:
+            logits = (
+                einsum("sni,soi->sno", parts, tables, jnp.float32).reshape(*x.shape[:2], -1) + bias
+            )
         if self.shape.vocab_size < self.entries:
             logits += jnp.where(jnp.arange(self.entries) < self.shape.vocab_size, 0, MASKED)
         return sharding.constrain(logits, "batch", "length", "vocab")

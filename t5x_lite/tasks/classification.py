@@ -100,7 +100,7 @@ class Classification(BertTask):
     def logits(self, params: Params, batch: Batch) -> Any:
         """[rows, slots, outputs], from `inputs` and `starts`."""
         args = batch["inputs"], batch["starts"]
-        return self.module.apply({"params": params}, *args, method="classify")
+        return self.apply(params, *args, method="classify")
 
     def _logits_and_losses(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
         logits = self.logits(params, batch)

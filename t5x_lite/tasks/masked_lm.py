@@ -167,7 +167,7 @@ class MaskedLm(BertTask):
 
     def _suggest(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
         args = batch["inputs"], batch["columns"]
-        logits, _ = self.module.apply({"params": params}, *args, method="pretrain")
+        logits, _ = self.apply(params, *args, method="pretrain")
         return jax.lax.top_k(jax.nn.softmax(logits), _SUGGESTIONS)
 
     def predict(self, runner: Runner, params: Params, parsed: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from t5x_lite import files
+from t5x_lite import files, sharding
 from t5x_lite.artifacts import Artifact
 from t5x_lite.config import Config
 from t5x_lite.data import packing, sources
@@ -139,8 +139,12 @@ class Task(abc.ABC):
     def init(self, key: jax.Array) -> Params:
         return self.module.init(key, self.blank_batch(1), None, method=self._method)["params"]
 
+    def apply(self, params: Params, *args: Any, method: Any) -> Any:
+        gathered = sharding.gather(params, self.options.dtype)
+        return self.module.apply({"params": gathered}, *args, method=method)
+
     def loss(self, params: Params, batch: Batch, seed: Seed = None) -> Sums:
-        return self.module.apply({"params": params}, batch, seed, method=self._method)  # type: ignore[return-value]
+        return self.apply(params, batch, seed, method=self._method)
 
     @property
     def _method(self) -> Any:

@@ -62,7 +62,7 @@ class Translator:
         """The jitted part."""
         inputs, caps = batch["inputs"], batch["caps"]
         rows, length = len(caps), inputs["tokens"].shape[1] + search.extra_length
-        variables = {"params": sharding.gather_all(params, self._module.options.dtype)}
+        variables = {"params": sharding.gather(params, self._module.options.dtype)}
 
         def call(method: str, *args: Any) -> Any:
             return self._module.apply(variables, *args, method=method)
