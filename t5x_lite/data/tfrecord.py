@@ -24,10 +24,14 @@ def checksum(data: bytes) -> int:
 
 
 def is_tfrecord(file: str) -> bool:
+    """By its name or its first header, either half of which may be damaged."""
+    if _NAME.search(file):
+        return True
     with files.open_bytes(file) as stream:
         head = stream.read(_HEADER.size)
-    # No text has five zero bytes in a row: the high bytes of a length tell a damaged record too.
-    return bool(_NAME.search(file)) or (len(head) >= 8 and head[3:8] == bytes(5))
+    # A length's high bytes are zero, and no text has five zero bytes in a row.
+    length = head[:3] + bytes(5)
+    return head[:8] == length or head[8:] == checksum(length).to_bytes(4, "little")
 
 
 def read_records(file: str) -> Iterator[tuple[str, bytes]]:

@@ -38,7 +38,8 @@ class Subwords(Vocab):
     def __init__(self, pieces: Sequence[str]) -> None:
         self.pieces, self.size = list(pieces), len(pieces)
         self._ids = {piece: token for token, piece in enumerate(pieces) if token > self.eos_id}
-        self._alphabet = set("".join(pieces)) | set("\\_u;0123456789")
+        # A character that is no piece of its own is escaped, or a run could not be cut at it.
+        self._alphabet = {piece for piece in pieces if len(piece) == 1} | set("\\_u;0123456789")
         self._longest = max(map(len, pieces))
         self._encode_run = functools.lru_cache(2**18)(self._cut)
 
