@@ -4,7 +4,7 @@ import os
 import re
 
 from t5x_lite import files
-from t5x_lite.artifacts import huggingface, native
+from t5x_lite.artifacts import huggingface, native, saved_model, tensorflow
 from t5x_lite.artifacts.artifact import Artifact, Weights
 from t5x_lite.errors import UserError
 
@@ -12,15 +12,22 @@ __all__ = ["Artifact", "Weights", "read"]
 
 
 def read(model: files.PathLike, checkpoint: str | None = None) -> Artifact:
-    """Opens a work directory, an export, or a Hugging Face folder or name."""
+    """Opens a work directory, an export, a Hugging Face model or a TensorFlow checkpoint."""
     name, folder = str(model), files.path(model)
     if record := native.read_record(folder):
         return native.read(folder, record, checkpoint)
     if checkpoint not in (None, "latest"):
         raise UserError(f"{name} is no work directory: it has no checkpoint {checkpoint!r}.")
+    if not (folder / "config.json").exists() and (found := tensorflow.find(name)):
+        return tensorflow.read(name, found)
+    if (folder / saved_model.GRAPH).exists():
+        raise UserError(
+            f"{name} is a SavedModel, which only TensorFlow runs. Name the job directory or the "
+            "checkpoint that it was exported from."
+        )
     if folder.exists():
         return huggingface.read(name, huggingface.from_folder(folder))
     # A mistyped runs/NAME is not a question for the hub.
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(name.partition("/")[0]):
         return huggingface.read(name, huggingface.from_hub(name))
-    raise UserError(f"No such work directory, export or model: {name}")
+    raise UserError(f"No such work directory, export, model or checkpoint: {name}")
