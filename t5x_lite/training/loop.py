@@ -106,7 +106,7 @@ def train(
         metric_log.persist()
         for name, each in scores.items():
             shown = {metric: each[metric] for metric in task.metrics if metric in each}
-            log.info("step %d, %s", step, scoring.summary(name, shown))
+            log.info("step %d, %s", step, scoring.summary(name, shown), extra={"scores": each})
         return evaluations
 
     def is_scored(step: int) -> bool:
