@@ -1,5 +1,6 @@
 """Finding and reading a work directory's Orbax checkpoints. `training` writes them."""
 
+import re
 from typing import Any
 
 import jax
@@ -54,6 +55,11 @@ def resolve(workdir: files.Path, which: str, strict: bool = True) -> list[int]:
     return kept[-count:]
 
 
+def reason(error: Exception) -> str:
+    """TensorStore's message, which ends with the cause, without the pages of detail after it."""
+    return re.split(r" \[[\w ]+=", str(error))[0][-1000:] or type(error).__name__
+
+
 def restore(workdir: files.Path, step: int, target: Any = None) -> Any:
     """A checkpoint laid out as the abstract tree `target`, or just its parameters, in NumPy."""
     import orbax.checkpoint as ocp  # Slow to import, and exports do without it.
@@ -70,7 +76,7 @@ def restore(workdir: files.Path, step: int, target: Any = None) -> Any:
         return checkpointer.restore(folder, args=args)
     except Exception as error:  # Orbax and TensorStore raise plain Exceptions too.
         raise UserError(
-            f"Cannot read the checkpoint {folder}: {str(error)[:500]}\n"
+            f"Cannot read the checkpoint {folder}: {reason(error)}\n"
             "If it is damaged, move it away to use the one before."
         ) from None
 

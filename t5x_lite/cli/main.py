@@ -81,11 +81,11 @@ def _report(error: BaseException) -> int:
     return getattr(error, "exit_status", 1)
 
 
-def _repeat_lost_signal(lost: Any) -> None:
-    """Python drops an interrupt that lands in a finaliser, or in JAX's hook in the collector."""
+def _unraisable(lost: Any) -> None:
+    # Python drops an interrupt that lands in a finaliser, or in JAX's hook in the collector.
     if isinstance(lost.exc_value, KeyboardInterrupt):
         threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
-    else:
+    elif str(lost.exc_value) != "Event loop is closed":  # Once an array, after a failed save.
         sys.__unraisablehook__(lost)
 
 
@@ -109,7 +109,7 @@ def entry(argv: Sequence[str] | None = None) -> NoReturn:
     """`main` as a process."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.unraisablehook = _repeat_lost_signal
+    sys.unraisablehook = _unraisable
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main(argv))

@@ -1,5 +1,6 @@
 """`metrics.jsonl` and TensorBoard's events. Only the leader writes them."""
 
+import contextlib
 import json
 import logging
 import os
@@ -117,6 +118,7 @@ class MetricLog:
 
     def close(self) -> None:
         for writer in self._writers.values():
-            writer.close()
+            with contextlib.suppress(OSError):  # On a full disk, the first error says more.
+                writer.close()
         if self._mirror:
             self._mirror.close()

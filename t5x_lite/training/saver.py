@@ -30,8 +30,8 @@ def _all_finite(tree: Any) -> jax.Array:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax logs a failed save with pages of traceback, and then hands us the same error."""
-    return "in background save thread" not in str(record.msg)
+    """Each of Orbax's threads logs a failed save with a traceback. We report it once."""
+    return not (record.exc_info and "orbax" in record.pathname)
 
 
 class Saver:
@@ -42,7 +42,8 @@ class Saver:
         logging.getLogger("absl").addFilter(_is_news)
         # Otherwise a folder that cannot be made leaves the writers waiting for minutes.
         options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-        handler = ocp.PyTreeCheckpointHandler()
+        # The packed format needs conditional writes, which stand-ins for Cloud Storage lack.
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not files.is_bucket(workdir))
         self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
         self._writing: int | None = None
         self.saved_at = time.monotonic()
@@ -78,9 +79,9 @@ class Saver:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds for a full disk.
             self._writing = None
+            kept = f"\nThe checkpoints of steps {self._steps} are untouched." if self._steps else ""
             raise Error(
-                f"Saving step {step} in {self._folder} failed: {str(error)[:500]}\n"
-                f"The checkpoints of steps {self._steps} are untouched."
+                f"Saving step {step} in {self._folder} failed: {checkpoints.reason(error)}{kept}"
             ) from error
 
     def save(self, step: int, state: State) -> None:
