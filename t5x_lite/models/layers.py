@@ -106,7 +106,8 @@ class Embedding(Layer):
 
     def _by_shard(self, x: Array) -> tuple[Array, Array]:
         """[shards, tokens, ...] and a copy of the table for each shard."""
-        shards = math.gcd(len(x), len(self.copies))
+        # A SavedModel has one copy, and a batch size that is a symbol.
+        shards = math.gcd(len(x), len(self.copies)) if len(self.copies) > 1 else 1
         return x.reshape(shards, -1, *x.shape[2:]), self.precise_copies[:shards]
 
     def __call__(self, ids: Ids) -> Hidden:
