@@ -36,7 +36,9 @@ class Batcher:
 
     def _take(self, room: int) -> list[_Job]:
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closed)
+            while not (self._jobs or self._closed):
+                # A signal that lands on another thread is handled only when this one wakes.
+                self._changed.wait(0.2)
             if self._closed:
                 return []
             jobs = [self._jobs.popleft()]

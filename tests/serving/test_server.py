@@ -353,6 +353,22 @@ def test_stopping_answers_the_requests_under_way():
         assert [reply.result()[1]["predictions"] for reply in replies] == [["a"], ["b"]]
 
 
+def test_sigterm_stops_an_idle_server_whichever_thread_gets_it():
+    def terminate():
+        wait_for(lambda: call(server.url, "/health")[0] == 200)
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+        in_time = stopped.wait(10)
+        server.stop()
+        return in_time
+
+    stopped = threading.Event()
+    with Server(Settings("m", "m", port=0)) as server, ThreadPoolExecutor(1) as pool:
+        in_time = pool.submit(terminate)
+        server.answer(Echo())
+        stopped.set()
+    assert in_time.result()
+
+
 def test_an_answer_too_large_for_vertex_is_refused():
     with serving(Echo(), vertex_predict_route="/predict", max_body_bytes=2_000_000) as server:
         status, reply = call(server.url, "/predict", {"instances": ["a" * 1_500_000]})
