@@ -22,7 +22,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from http.client import HTTPException
-from typing import IO, Any, TextIO
+from typing import IO, Any, TextIO, TypeAlias
 
 from etils import epath
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 # Otherwise epath imports TensorFlow whenever it is installed.
 os.environ.setdefault("EPATH_USE_TF", "0")
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 MAX_LINE = 1_000_000  # characters
 STDIN = "-"

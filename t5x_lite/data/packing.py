@@ -62,9 +62,9 @@ def unpacked(examples: np.ndarray) -> Rows:
 
 
 def pack(lengths: np.ndarray, order: np.ndarray, length: int, most: int) -> Rows:
-    """First fit of [examples, sides] lengths, taken in `order`, at `most` examples a row.
+    """Best fit of [examples, sides] lengths, taken in `order`, at `most` examples a row.
 
-    A window of rows stays open; when an example fits none, the fullest makes way for a new one.
+    A window of rows stays open; when an example fits none, the oldest makes way for a new one.
     """
     if (longest := lengths.max(initial=0)) > length:
         raise UserError(f"An example has {longest} tokens, but data.max_length is {length}.")
@@ -83,10 +83,10 @@ def pack(lengths: np.ndarray, order: np.ndarray, length: int, most: int) -> Rows
     room, ids = np.full(window, empty, np.int64), list(range(window))
     rows, opened = np.empty(len(order), np.int64), window
     for at, need in enumerate(needs):
-        left = (room - need) & guards
-        best = left.argmax()
-        if left[best] != guards:
-            best = ((room[:, None] >> shifts) & ((1 << bits - 1) - 1)).min(axis=1).argmin()
+        left = np.where((room - need) & guards == guards, room, empty + 1)
+        best = int(left.argmin())  # The least room on the last side.
+        if left[best] > empty:
+            best = opened % window
             room[best], ids[best], opened = empty, opened, opened + 1
         room[best] -= need
         rows[at] = ids[best]

@@ -46,6 +46,7 @@ def read(
         counts["skipped: empty row" if delimited.is_empty(line) else "skipped: title"] += 1
     rows = delimited.split(file, lines, table.delimiter, table.quoted, table.line)
     width = len(table.names)
+    header = table.names if table.has_header and width > 1 else None
     for number, raw in itertools.islice(rows, int(table.has_header), None):
         where, cells = f"{file}, line {number}", list(map(files.clean, raw))
         if not any(cells):
@@ -55,7 +56,7 @@ def read(
                 f"{where}: {len(cells)} cell(s) separated by {table.delimiter!r}, but the table "
                 f"has {width} column(s)."
             )
-        elif table.has_header and width > 1 and list(map(fold, cells[:width])) == table.names:
+        elif header and [cell.casefold() for cell in cells[:width]] == header:
             counts["skipped: repeated header"] += 1  # As when files were joined with cat.
         else:
             yield where, [None if at is None else cells[at] for at in places]

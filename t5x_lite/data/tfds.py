@@ -34,6 +34,18 @@ def name_and_split(spec: str) -> tuple[str, str]:
     return (parts[1].partition(":")[2], parts[2]) if parts else ("", "")
 
 
+@contextlib.contextmanager
+def _quiet(logger: str) -> Iterator[None]:
+    """Hides a library's warnings about what is normal, or what our own error will say."""
+    library = logging.getLogger(logger)
+    level = library.level
+    library.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        library.setLevel(level)
+
+
 def _prepare(builder: Any) -> None:
     from tensorflow_datasets.core.download import downloader, extractor
     from tensorflow_datasets.core.utils import tqdm_utils
@@ -43,6 +55,7 @@ def _prepare(builder: Any) -> None:
         mock.patch.object(extractor, "tf", _TENSORFLOW_STAND_IN),
         mock.patch.object(downloader, "MAX_RETRIES", _RETRIES),
         mock.patch.object(tqdm_utils, "_active", sys.stderr.isatty()),
+        _quiet("urllib3"),
         contextlib.redirect_stdout(io.StringIO()),  # Standard output is for results.
     ):
         builder.download_and_prepare(file_format="array_record")
@@ -71,6 +84,7 @@ def _explained(spec: str, remedy: str) -> Iterator[None]:
         raise UserError(f"Cannot get {spec}: {reason[:400]}\n{remedy}") from None
 
 
+@_quiet("absl")
 def _open(spec: str, data_dir: str) -> tuple[Any, Any]:
     name, split = name_and_split(spec)
     form = "A TFDS source is written tfds:NAME/CONFIG:SPLIT, as in tfds:glue/rte:train."

@@ -126,7 +126,7 @@ class TrainingData:
         if self.held_out:
             report["held out"] = len(self.held_out.store)
         if task.batch_by_examples:
-            mean = np.mean([len(schedule.rows(step)) for step in range(50)])
+            mean = sum(len(schedule.rows(step)) for step in range(50)) / 50
             report["rows a step"] = list(schedule.row_counts)
         else:
             mean = schedule.row_counts[0]

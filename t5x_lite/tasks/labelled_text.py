@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Labelled(NamedTuple):
 
 def _key(label: str) -> str:
     """A label as it is compared. Spreadsheets and pandas may write 1 as 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", fold(label))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", fold(unicodedata.normalize("NFKC", label)))
 
 
 def _named_labels(config: Config) -> list[str]:
@@ -74,7 +75,12 @@ def _scan(config: Config, sources: Sequence[Source]) -> tuple[str, ...]:
         if source.is_tfrecord:
             raise UserError("Records hold label numbers: name them in order with data.labels.")
         for where, _, _, label in read(config, source, Counter(), training=True):
-            found.setdefault(_key(label or ""), label or "")
+            found.setdefault(key := _key(label or ""), label or "")
+            if twin := found.get(key[:-1] if key.endswith(".") else key + "."):
+                raise UserError(
+                    f"{where}: is the label {label!r} the same as {twin!r}? Spell them alike, or "
+                    "list both in data.labels."
+                )
             if len(found) > _MOST_LABELS:
                 raise UserError(
                     f"{where}: more than {_MOST_LABELS:,} different labels. Check "
@@ -117,6 +123,7 @@ class LabelNumbers:
 
     def __init__(self, config: Config, labels: Sequence[str]) -> None:
         self._labels = labels
+        self._grouped = self._ungrouped = ""  # The last score seen like 1,250, and like 950 or 2.5.
         self._indices = {_key(label): index for index, label in enumerate(labels)}
         task = glue_task(config)
         # What the numbers in records count.
@@ -133,7 +140,7 @@ class LabelNumbers:
         if label is None:
             return math.nan
         if not self._labels:
-            return _score(where, label)
+            return self._score(where, label)
         if _key(label) not in self._indices:
             raise UserError(
                 f"{where}: unknown label {label[:60]!r}. The labels are "
@@ -141,11 +148,19 @@ class LabelNumbers:
             )
         return self._indices[_key(label)]
 
-
-def _score(where: str, text: str) -> float:
-    """A comma is a decimal mark: scores have no thousands separators."""
-    number = text.replace("\N{MINUS SIGN}", "-")
-    value = float(number.replace(",", ".")) if _NUMBER.fullmatch(number) else math.nan
-    if not abs(value) < 1e18:
-        raise UserError(f"{where}: the score {text[:60]!r} is not a number.")
-    return value
+    def _score(self, where: str, text: str) -> float:
+        """A comma is a decimal mark, unless other scores suggest that it separates thousands."""
+        number = text.replace("\N{MINUS SIGN}", "-")
+        value = float(number.replace(",", ".")) if _NUMBER.fullmatch(number) else math.nan
+        if not abs(value) < 1e18:
+            raise UserError(f"{where}: the score {text[:60]!r} is not a number.")
+        if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", number):
+            self._grouped = text
+        elif re.fullmatch(r"[-+]?(\d{3}|\d*\.\d+)", number):
+            self._ungrouped = text
+        if self._grouped and self._ungrouped:
+            raise UserError(
+                f"{where}: beside {self._ungrouped}, the comma in {self._grouped} may separate "
+                "thousands. Write scores with a decimal point and no separators."
+            )
+        return value

@@ -57,7 +57,6 @@ def test_an_example_longer_than_a_row_is_refused(most):
 def test_news_commentary_fills_its_rows(shared_data, length, least):
     changes = {"data.train": shared_data / "news_commentary/train", "data.max_length": length}
     report, _ = prepare(configs.load("wmt_base", changes | {"data.eval": "", "data.test": ""}))
-    print(report)
     assert max(report["inputs: rows full %"], report["targets: rows full %"]) >= least
     dropped = sum(count for name, count in report.items() if name.startswith("dropped"))
     assert report["examples kept"] + dropped == 270_769

@@ -217,9 +217,10 @@ def test_a_wrong_name_is_not_blamed_on_the_network(tmp_path, spec):
     assert "network" not in str(caught.value)
 
 
-def test_without_network_a_few_lines_say_what_to_do(server, tmp_path, capsys):
+def test_without_network_a_few_lines_say_what_to_do(server, tmp_path, capsys, caplog):
     server.stop()
     assert main(["prepare", "--config=wmt_big", f"--config.data.tfds_dir={tmp_path}"]) == 2
     out, err = capsys.readouterr()
     assert not out and len(err.splitlines()) <= 5
     assert "--config.data.train=" in err
+    assert [record.name for record in caplog.records if record.levelname == "WARNING"] == []

@@ -97,7 +97,7 @@ def test_glues_numbers_and_names_agree_under_any_label_order(table, names, posit
 
 
 def test_scores_may_have_decimal_commas(table):
-    _, rows = table("text;label\na;3,5\nb;\u22120,25\nc;1e-1\nd;4\n", "a.csv", regression=True)
+    _, rows = table("text;label\na;3,500\nb;\u22120,25\nc;1e-1\nd;4\n", "a.csv", regression=True)
     assert [score for *_, score in rows] == [3.5, -0.25, 0.1, 4]
 
 
@@ -124,6 +124,8 @@ def test_pairs_without_a_gold_label_are_counted(table):
         ("Good.\t1\nBad.\t0\n", {}, "a.tsv, line 1: no column 'text'.*data.text_column"),
         ("sentence1\tlabel\na\t1\n", {"glue_task": "wnli"}, "line 1: no column 'sentence2'"),
         ("text\tlabel\na\t1,234.5\n", {"regression": True}, "line 2: the score '1,234.5'"),
+        ("text\tlabel\na\t1,250\nb\t950\n", {"regression": True}, "line 3: .*thousands"),
+        ("text\tlabel\na\tgood\nb\tGood.\n", {}, "line 3: is the label 'Good.' the same"),
         ("text\tlabel\na\tnan\n", {"regression": True}, "line 2: the score 'nan'"),
         ("text\tlabel\na\t3.8\nb\t5\n", {}, "look like scores.*data.regression"),
         ("text\tlabel\na\tx\nb\tX\n", {}, "two or more different labels"),
