@@ -7,7 +7,7 @@ import re
 import runpy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -15,7 +15,7 @@ from ml_collections.config_dict import placeholder
 from t5x_lite.config.keys import KEYS, TASK_DEFAULTS
 from t5x_lite.errors import UserError
 
-Config = ConfigDict
+Config: TypeAlias = ConfigDict
 _RUN_LENGTHS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
