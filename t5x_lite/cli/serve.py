@@ -19,7 +19,7 @@ _SETTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    purpose = "a work directory, an export or a Hugging Face model; default: $AIP_STORAGE_URI"
+    purpose = "a work directory, an export or any other MODEL; default: $AIP_STORAGE_URI"
     parser.add_argument("model", metavar="MODEL", nargs="?", help=purpose)
     flags.add_checkpoint(parser)
     for name, (kind, purpose) in _SETTINGS.items():
