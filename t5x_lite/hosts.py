@@ -224,6 +224,13 @@ def chatter_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
+def explain(error: BaseException) -> BaseException:
+    """CPU hosts learn of a dead peer first from a broken link, deep inside some step."""
+    if isinstance(error, ValueError | RuntimeError) and "Gloo " in str(error):
+        return Error(f"Lost contact with the other processes: {error}")
+    return error
+
+
 def _say_farewell(error: BaseException, status: int) -> None:
     """Stays until all have heard: without the coordinator or a link, they would abort mutely."""
     state, deadline = _distributed.global_state, time.monotonic() + _FAREWELL_SECONDS

@@ -98,8 +98,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except (Exception, KeyboardInterrupt) as raised:
         error = Interrupted("Stopped.") if _is_interrupt(raised) else raised
-        status = _report(error)
         if hosts := sys.modules.get("t5x_lite.hosts"):
+            error = hosts.explain(error)
+        status = _report(error)
+        if hosts:
             hosts.abandon(error, status)
         return status
     return 0

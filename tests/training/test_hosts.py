@@ -41,7 +41,10 @@ def assert_same_curve(workdir, reference):
 def assert_same_scores(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name, scores in theirs.items():
-        assert ours[name] == pytest.approx(scores, rel=1e-4)
+        assert ours[name] == {
+            metric: pytest.approx(x, rel=1e-4) if isinstance(x, float) else x
+            for metric, x in scores.items()
+        }
 
 
 def test_two_hosts_match_one_with_fewer_examples_than_hosts(tmp_path):
