@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from t5x_lite.decoding.search import Outputs, Step, length_penalty
+from t5x_lite.decoding.search import Outputs, Split, Step, length_penalty, run
 
 _CHUNK = 128
 
 
 class _State(NamedTuple):
-    position: Array
+    caps: Array
     live: Outputs  # Its scores are log-probabilities, without the length penalty.
     ancestry: Array
     finished: Outputs
@@ -60,6 +60,7 @@ def beam_search(
     beams: int,
     alpha: float,
     n_best: int = 1,
+    split: Split | None = None,
 ) -> Outputs:
     """Row b gets at most `caps[b] <= length` tokens, and never depends on the other rows."""
     rows = len(caps)
@@ -68,16 +69,16 @@ def beam_search(
         zeros = jnp.zeros((rows, count, length), jnp.int32)
         return Outputs(zeros, zeros[..., 0], jnp.full((rows, count), -jnp.inf))
 
-    def searching(state: _State) -> Array:
+    def searching(at: Array, state: _State) -> Array:
         # No live hypothesis can score more than its log-probability at the mildest penalty.
-        bound = state.live.scores[:, 0] / length_penalty(caps, alpha)
-        return (state.position < caps) & (bound > state.finished.scores[:, -1])
+        bound = state.live.scores[:, 0] / length_penalty(state.caps, alpha)
+        return (at < state.caps) & (bound > state.finished.scores[:, -1])
 
-    def extend(state: _State) -> _State:
-        at, live = state.position, state.live
-        here = jnp.arange(length) == at
+    def extend(at: Array, state: _State, cached: int) -> _State:
+        live, here = state.live, jnp.arange(length) == at
         ancestry = jnp.where(here, jnp.arange(beams)[:, None], state.ancestry)
-        logits, cache = step(live.tokens[:, :, jnp.maximum(at - 1, 0)], at, ancestry, state.cache)
+        last = live.tokens[:, :, jnp.maximum(at - 1, 0)]
+        logits, cache = step(last, at, ancestry[..., :cached], state.cache)
         # Each beam has one ending, so twice as many candidates leave enough that go on.
         scores, parents, tokens = _candidates(logits, live.scores, 2 * beams)
         ends = tokens == eos_id
@@ -89,18 +90,18 @@ def beam_search(
         scores, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
         live = Outputs(*_take((tokens, lengths + 1), kept), scores)
 
-        active = searching(state)
+        active = searching(at, state)
         live, finished = jax.tree.map(
             lambda new, old: jax.vmap(jnp.where)(active, new, old),
             (live, finished),
             (state.live, state.finished),
         )
-        return _State(at + 1, live, _take(ancestry, _take(parents, kept)), finished, cache)
+        return _State(state.caps, live, _take(ancestry, _take(parents, kept)), finished, cache)
 
     live = empty(beams)
     live = live._replace(scores=live.scores.at[:, 0].set(0))
-    start = _State(jnp.int32(0), live, live.tokens, empty(n_best), cache)
-    _, live, _, finished, _ = jax.lax.while_loop(lambda s: searching(s).any(), extend, start)
+    start = _State(caps, live, live.tokens, empty(n_best), cache)
+    _, live, _, finished, _ = run(extend, searching, start, length, split)
 
     # Hypotheses that ran into the cap fill the places that no finished one took.
     live = live._replace(scores=live.scores / length_penalty(live.lengths, alpha))

@@ -1,12 +1,20 @@
 """Greedy decoding and sampling."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
-from t5x_lite.decoding.search import Outputs, Step, length_penalty
+from t5x_lite.decoding.search import Outputs, Split, Step, length_penalty, run
+
+
+class _State(NamedTuple):
+    caps: Array
+    seeds: Array
+    active: Array
+    outputs: Outputs
+    cache: Any
 
 
 def sample(
@@ -20,10 +28,10 @@ def sample(
     top_k: int = 0,
     alpha: float = 0.0,
     count: int = 1,
+    split: Split | None = None,
 ) -> Outputs:
     """`count` independent outputs a row, drawn from that row's seed. Temperature 0 is greedy."""
     size = (len(caps), count)
-    ancestry = jnp.broadcast_to(jnp.arange(count)[:, None], (*size, length))
 
     def draw(seed: Array, logits: Array, position: Array) -> Array:
         if top_k:
@@ -32,8 +40,9 @@ def sample(
         key = jax.random.fold_in(jax.random.key(seed), position)
         return jax.random.categorical(key, logits / temperature)
 
-    def extend(state: Any) -> Any:
-        at, active, (tokens, lengths, scores), cache = state
+    def extend(at: Array, state: _State, cached: int) -> _State:
+        caps, seeds, active, (tokens, lengths, scores), cache = state
+        ancestry = jnp.broadcast_to(jnp.arange(count)[:, None], (*active.shape, cached))
         logits, cache = step(tokens[:, :, jnp.maximum(at - 1, 0)], at, ancestry, cache)
         new = jax.vmap(draw, (0, 0, None))(seeds, logits, at) if temperature else logits.argmax(-1)
         chosen = jnp.take_along_axis(logits, new[..., None], axis=-1)[..., 0]
@@ -41,11 +50,11 @@ def sample(
         tokens = tokens.at[:, :, at].set(jnp.where(active, new, 0))
         active &= new != eos_id
         outputs = Outputs(tokens, lengths + active, scores)
-        return at + 1, active & (at + 1 < caps[:, None]), outputs, cache
+        return _State(caps, seeds, active & (at + 1 < caps[:, None]), outputs, cache)
 
-    empty = Outputs(jnp.zeros_like(ancestry), jnp.zeros(size, jnp.int32), jnp.zeros(size))
-    start = (jnp.int32(0), jnp.broadcast_to(caps[:, None] > 0, size), empty, cache)
-    _, _, outputs, _ = jax.lax.while_loop(lambda state: state[1].any(), extend, start)
+    empty = Outputs(jnp.zeros((*size, length), int), jnp.zeros(size, int), jnp.zeros(size))
+    start = _State(caps, seeds, jnp.broadcast_to(caps[:, None] > 0, size), empty, cache)
+    outputs = run(extend, lambda _, state: state.active.any(1), start, length, split).outputs
     scores = outputs.scores / length_penalty(jnp.minimum(outputs.lengths + 1, caps[:, None]), alpha)
     order = jnp.argsort(-scores, axis=1)
     take = jax.vmap(lambda row, at: row[at])

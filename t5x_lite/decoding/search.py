@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 # (last tokens [batch, beams], position, ancestry [batch, beams, length], cache)
@@ -22,3 +24,50 @@ class Outputs(NamedTuple):
 
 def length_penalty(length: Array, alpha: float) -> Array:
     return ((5 + length) / 6) ** alpha
+
+
+class Split(NamedTuple):
+    """Search in two stages, since most outputs are short and a few are long.
+
+    All rows go together, with a cache of only `length` positions, until that is full or all but a
+    quarter of them are done. The rest go on a quarter at a time. The result is the same.
+    """
+
+    length: int
+    grow: Callable[[Any], Any]  # From that cache, or some rows of it, to one of full length.
+
+
+def run(
+    extend: Callable[[Array, Any, int], Any],
+    searching: Callable[[Array, Any], Array],
+    state: Any,
+    length: int,
+    split: Split | None,
+) -> Any:
+    """Applies `extend(position, state, cache length)` while any row is `searching`.
+
+    `state` is a named tuple with a `cache`. Rows are the first axis of all its arrays.
+    """
+
+    def advance(position: Array, state: Any, length: int, left_over: int = 0) -> tuple[Array, Any]:
+        return jax.lax.while_loop(
+            lambda now: (now[0] < length) & (searching(*now).sum() > left_over),
+            lambda now: (now[0] + 1, extend(*now, length)),
+            (position, state),
+        )
+
+    if split is None:
+        return advance(jnp.int32(0), state, length)[1]
+    rows = len(jax.tree.leaves(state)[0])
+    position, state = advance(jnp.int32(0), state, split.length, rows // 4)
+    unfinished = searching(position, state)
+    groups = jnp.argsort(~unfinished).reshape(4, -1)
+
+    def finish(index: Array, results: Any) -> Any:
+        group = jax.tree.map(lambda x: x[groups[index]], state)
+        _, group = advance(position, group._replace(cache=split.grow(group.cache)), length)
+        group = group._replace(cache=None)
+        return jax.tree.map(lambda x, new: x.at[groups[index]].set(new), results, group)
+
+    count = -(-unfinished.sum() // (rows // 4))
+    return jax.lax.fori_loop(0, count, finish, state._replace(cache=None))

@@ -163,7 +163,10 @@ class Attention(Layer):
         queries = self._heads(self.query(x))
         if self.shape.style.scale_queries:
             queries *= self.shape.head_size**-0.5
-        scores = einsum("bhqd,bhkd->bhqk", queries, keys, jnp.float32)
+        if sharding.on_cpu() and queries.shape[2] <= 8:  # It repacks the second operand.
+            scores = materialise(einsum("bhkd,bhqd->bhkq", keys, queries, jnp.float32)).mT
+        else:
+            scores = einsum("bhqd,bhkd->bhqk", queries, keys, jnp.float32)
         scores += materialise(jnp.where(mask[:, None], 0.0, MASKED))
         weights = _softmax(scores if bias is None else scores + bias, values.dtype)
         weights = dropout(weights, self.options.attention_dropout, seed, self.path)

@@ -45,8 +45,11 @@ class Runner:
                 yield [], size
             return
         rows = next((count for count in self.row_counts if count >= len(lengths)), self.rows)
+        sizes = self.lengths(max_length)
+        if len(lengths) >= 32 * rows:  # So many batches repay compiling the sizes in between.
+            sizes = sorted(sizes + [size * 3 // 2 for size in sizes if size * 3 // 2 < max_length])
         for indices in chunks(sorted(range(len(lengths)), key=lambda at: -lengths[at]), rows):
-            length = next(size for size in self.lengths(max_length) if size >= lengths[indices[0]])
+            length = next(size for size in sizes if size >= lengths[indices[0]])
             yield indices, (rows, length)
 
     def warm_up(self, work: Callable[[], Any]) -> None:

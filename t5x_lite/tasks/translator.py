@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from t5x_lite import sharding
 from t5x_lite.config import Config
 from t5x_lite.decoding.beam import beam_search
 from t5x_lite.decoding.sampling import sample
-from t5x_lite.decoding.search import Outputs
+from t5x_lite.decoding.search import Outputs, Split
 from t5x_lite.errors import UserError
 from t5x_lite.models.transformer import Transformer
 from t5x_lite.tasks.runner import Runner, one_per_row
@@ -62,23 +64,33 @@ class Translator:
         """The jitted part."""
         inputs, caps = batch["inputs"], batch["caps"]
         rows, length = len(caps), inputs["tokens"].shape[1] + search.extra_length
+        short = inputs["tokens"].shape[1] * 5 // 4 + 4
         variables = {"params": sharding.gather(params, self._module.options.dtype)}
 
         def call(method: str, *args: Any) -> Any:
             return self._module.apply(variables, *args, method=method)
 
-        memories = call("encode", inputs)
+        def step(tokens: Any, position: Any, ancestry: Any, cache: Any) -> Any:
+            source, own = cache
+            logits, own = call("decode_step", *source, tokens, position, ancestry, own)
+            return logits, (source, own)
 
-        def step(*args: Any) -> Any:
-            return call("decode_step", memories, inputs["segments"], *args)
+        def grow(cache: Any) -> Any:
+            more = [(0, 0), (0, 0), (0, (length - short) * width), (0, 0)]
+            return cache[0], jax.tree.map(lambda x: jnp.pad(x, more), cache[1])
 
+        # Rows and cache cost a CPU their full price. On a mesh, regrouping them would cost more.
+        splits = sharding.on_cpu() and jax.sharding.get_abstract_mesh().size == 1
+        splits = splits and rows >= 16 and rows % 4 == 0 and short < length
+        split = Split(short, grow) if splits else None
         width = search.beam_size if search.uses_beam else search.n_best
-        common = step, call("empty_cache", rows, width, length), caps, length, self._vocab().eos_id
+        own = call("empty_cache", rows, width, short if splits else length)
+        cache = (call("encode", inputs), inputs["segments"]), own
+        common = step, cache, caps, length, self._vocab().eos_id
         if search.uses_beam:
-            return beam_search(*common, width, search.alpha, search.n_best)
-        return sample(
-            *common, batch["seeds"], search.temperature, search.top_k, search.alpha, width
-        )
+            return beam_search(*common, width, search.alpha, search.n_best, split)
+        options = search.temperature, search.top_k, search.alpha, width, split
+        return sample(*common, batch["seeds"], *options)
 
     @staticmethod
     def batch(sources: Sequence[Sequence[int]], size: tuple[int, int], search: Search) -> Batch:
