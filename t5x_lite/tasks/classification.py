@@ -116,8 +116,11 @@ class Classification(BertTask):
         true = store["label"].values[store["label"].starts]
         known, scores = np.isfinite(true), {}
         if known.any():
-            for name in self.metrics[:-1]:
-                scores[name] = LABEL_METRICS[name](predicted[known], true[known])
+            pair = predicted[known], true[known]
+            if "f1" in self.metrics:  # Of what GLUE calls 1, wherever this model has it.
+                positive = labelled_text.LabelNumbers(self.config, self.labels)(data.name, "1")
+                pair = pair[0] == positive, pair[1] == positive
+            scores = {name: LABEL_METRICS[name](*pair) for name in self.metrics[:-1]}
             scores["loss"] = float(losses[known].mean())
         if not known.all():
             scores["unlabelled"] = int((~known).sum())
