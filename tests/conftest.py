@@ -1,6 +1,7 @@
 """Every test runs on eight CPU devices, with a cache of its own, and stays on loopback."""
 
 import functools
+import logging
 import os
 import pathlib
 import socket
@@ -23,6 +24,8 @@ os.environ.update(
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
+
+from t5x_lite.api.logs import show_logs
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -71,3 +74,13 @@ def trained(tmp_path_factory):
         return workdir
 
     return run
+
+
+@pytest.fixture
+def logs(caplog):
+    """`caplog` for our logger, which does not pass its lines up."""
+    logger = logging.getLogger("t5x_lite")
+    show_logs()
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

@@ -58,3 +58,40 @@ def run(*args, env=None, **options):
     """`t5x-lite ARGS` in a process of its own, with one device unless `env` says otherwise."""
     options = {"capture_output": True, "text": True, "timeout": 300} | options
     return subprocess.run(command(*args), env=os.environ | (env or {}), **options)
+
+
+def mesh(data=1, fsdp=1, model=1):
+    import jax
+
+    from t5x_lite import sharding
+
+    sizes = {"data": data, "fsdp": fsdp, "model": model}
+    return sharding.make_mesh(sizes, jax.devices()[: data * fsdp * model])
+
+
+def build(config):
+    """A config's task and training data."""
+    from t5x_lite import tasks
+    from t5x_lite.tasks import datasets, setup
+
+    task = tasks.find(config.task)(config, setup.describe(config), "cpu")
+    return task, datasets.TrainingData(task)
+
+
+def randomised(shapes, scale=0.3, seed=0):
+    """Weights with no zeros or ones, so that every bias and norm matters."""
+    import jax
+    import numpy as np
+
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: scale * rng.standard_normal(x.shape, np.float32), shapes)
+
+
+def assert_trees_close(ours, theirs, atol=1e-5, rtol=1e-4):
+    import jax
+    import numpy as np
+
+    def check(path, a, b):
+        np.testing.assert_allclose(a, b, atol=atol, rtol=rtol, err_msg=jax.tree_util.keystr(path))
+
+    jax.tree.map_with_path(check, ours, theirs)

@@ -1,0 +1,118 @@
+"""Searches on a toy model whose logits are a random function of the whole prefix."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from t5x_lite.decoding.beam import beam_search
+from t5x_lite.decoding.sampling import sample
+from t5x_lite.decoding.search import Split
+
+EOS, STATES, LENGTH = 1, 1009, 4
+
+
+def toy(rows, vocab=4, seed=0, eos_bias=0.0):
+    table = 2 * np.random.default_rng(seed).standard_normal((rows, STATES, vocab), np.float32)
+    table[..., EOS] += eos_bias
+    return table
+
+
+def search(function, table, caps, width, split=False, **options):
+    """The cache holds each position's state in the beam that computed it, as a real one does."""
+
+    def step(tokens, at, ancestry, cache):
+        table, cache = cache
+        before = jnp.take_along_axis(cache[:, jnp.maximum(at - 1, 0)], ancestry[..., at - 1], 1)
+        state = jnp.where(at == 0, 0, (before * 7 + tokens + 1) % STATES)
+        return jax.vmap(lambda t, s: t[s])(table, state), (table, cache.at[:, at].set(state))
+
+    short = 2 if split else LENGTH
+    cache = jnp.array(table), jnp.zeros((len(table), short, width), jnp.int32)
+    if split:
+        options["split"] = Split(2, lambda c: (c[0], jnp.pad(c[1], ((0, 0), (0, 2), (0, 0)))))
+    run = jax.jit(lambda: function(step, cache, jnp.array(caps), LENGTH, EOS, **options))
+    return [
+        [(tuple(tokens[:length]), score) for tokens, length, score in zip(*row, strict=True)]
+        for row in zip(*jax.tree.map(np.asarray, run()), strict=True)
+    ]
+
+
+def next_log_probs(table, prefix):
+    state = 0
+    for token in prefix:
+        state = (state * 7 + token + 1) % STATES
+    return log_softmax(table[state])
+
+
+def score(table, tokens, alpha):
+    total = sum(next_log_probs(table, tokens[:at])[token] for at, token in enumerate(tokens))
+    return total / ((5 + len(tokens)) / 6) ** alpha
+
+
+def assert_same(found, expected):
+    assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]
+    np.testing.assert_allclose([x for _, x in found], [x for _, x in expected], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "n_best", "split"), [(0.0, 1, True), (0.6, 1, False), (2.0, 4, False), (2.0, 4, True)]
+)
+def test_a_wide_beam_equals_exhaustive_search(alpha, n_best, split):
+    tables, caps = toy(24), [3, 4] * 12
+    found = search(beam_search, tables, caps, 64, split, beams=64, alpha=alpha, n_best=n_best)
+    for table, cap, outputs in zip(tables, caps, found, strict=True):
+        everything = [x for n in range(cap) for x in itertools.product([0, 2, 3], repeat=n)]
+        scored = [(tokens, score(table, (*tokens, EOS), alpha)) for tokens in everything]
+        assert_same(outputs, sorted(scored, key=lambda pair: -pair[1])[:n_best])
+
+
+def test_a_narrow_beam_over_many_tokens_equals_a_plain_one_that_never_stops_early():
+    tables = toy(6, vocab=1500, eos_bias=6.0)
+    found = search(beam_search, tables, [4] * 6, 3, beams=3, alpha=0.6)
+    for table, outputs in zip(tables, found, strict=True):
+        live, finished = [((), 0.0)], []
+        for _ in range(4):
+            options = [
+                ((*prefix, token), total + step)
+                for prefix, total in live
+                for token, step in enumerate(next_log_probs(table, prefix))
+            ]
+            options = sorted(options, key=lambda pair: -pair[1])[:6]
+            finished += [(x[:-1], score(table, x, 0.6)) for x, _ in options if x[-1] == EOS]
+            live = [pair for pair in options if pair[0][-1] != EOS][:3]
+        unfinished = (live[0][0], score(table, live[0][0], 0.6))
+        assert_same(outputs, [max(finished, key=lambda pair: pair[1], default=unfinished)])
+
+
+def test_at_the_cap_the_best_unfinished_output_is_returned():
+    tables = toy(2, eos_bias=-np.inf)
+    found = search(beam_search, tables, [2, 4], 32, beams=32, alpha=0.6)
+    for table, cap, outputs in zip(tables, [2, 4], found, strict=True):
+        best = max(itertools.product([0, 2, 3], repeat=cap), key=lambda x: score(table, x, 0.6))
+        assert_same(outputs, [(best, score(table, best, 0.6))])
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_greedy_takes_the_likeliest_token_until_the_end_or_the_cap(split):
+    tables, caps = toy(12), [2, 4] * 6
+    found = search(sample, tables, caps, 1, split, seeds=None)
+    for table, cap, outputs in zip(tables, caps, found, strict=True):
+        tokens = ()
+        while len(tokens) < cap and EOS not in tokens:
+            tokens += (next_log_probs(table, tokens).argmax(),)
+        assert_same(outputs, [(tuple(x for x in tokens if x != EOS), score(table, tokens, 0))])
+
+
+@pytest.mark.parametrize(("temperature", "top_k"), [(1.0, 0), (3.0, 2)])
+def test_samples_follow_the_tempered_distribution(temperature, top_k):
+    tables, seeds = toy(1, seed=3), jnp.zeros(1, jnp.uint32)
+    options = {"seeds": seeds, "temperature": temperature, "top_k": top_k, "count": 4000}
+    (outputs,) = search(sample, tables, [1], 4000, **options)
+    seen = np.bincount([tokens[0] if tokens else EOS for tokens, _ in outputs], minlength=4) / 4000
+    odds = np.exp(tables[0, 0] / temperature)
+    odds[odds < np.sort(odds)[-top_k]] = 0
+    np.testing.assert_allclose(seen, odds / odds.sum(), atol=0.025)

@@ -1,0 +1,120 @@
+import io
+import json
+import sys
+
+import pytest
+import sacrebleu
+from support import build, mesh, randomised, run, tiny
+
+import t5x_lite
+from t5x_lite.cli.main import main
+from t5x_lite.data import synthetic
+from t5x_lite.tasks import datasets, parameters
+from t5x_lite.tasks.runner import Runner
+from t5x_lite.tasks.translator import Search
+from t5x_lite.training import scoring
+
+PAIRS = [record for _, record in synthetic.read("synthetic:dev")][:11]
+LINES = [record["en"] for record in PAIRS]
+
+
+@pytest.fixture(scope="module")
+def erratic():
+    """A model whose output changes with every detail of its input."""
+    task, _ = build(tiny(decode__max_source_length=32))
+    return task, randomised(parameters.abstract(task, mesh()), scale=1.0)
+
+
+@pytest.mark.parametrize("changes", [{}, {"decode.temperature": 1.0}])
+def test_a_sentences_output_does_not_depend_on_its_batch(erratic, changes):
+    task, params = erratic
+    search, runner = Search.of(t5x_lite.get_config(task.config, changes)), Runner(mesh(), 4)
+    sources = task.encode_sources([*LINES[:5], " ".join(LINES[:3])])
+    together = [best.text for (best,) in task.translator(runner, params, sources, search)]
+    assert together[:5] == [
+        task.translator(runner, params, [x], search)[0][0].text for x in sources[:5]
+    ]
+    assert len(set(together)) > 2
+
+
+def test_a_large_batch_finished_in_groups_gives_the_same_outputs(erratic):
+    task, params = erratic
+    search = Search.of(t5x_lite.get_config(task.config, {"decode.extra_length": 20}))
+    sources = task.encode_sources(LINES)
+    large, small = (task.translator(Runner(mesh(), n), params, sources, search) for n in (16, 4))
+    assert [best.text for (best,) in large] == [best.text for (best,) in small]
+
+
+def test_evaluation_counts_every_example_once_on_any_batch_and_mesh(erratic):
+    task, params = erratic
+    sets, _ = datasets.sets_to_score(task)
+    alone, sharded = (
+        scoring.score(task, runner, params, sets)["dev"]
+        for runner in (Runner(mesh(), 4), Runner(mesh(2, 2, 2), 3))
+    )
+    assert alone.scores["examples"] == len(alone.outputs) == 11
+    assert sharded.outputs == alone.outputs
+    assert sharded.scores == pytest.approx(alone.scores, rel=1e-4)
+
+
+def test_long_and_empty_test_lines_are_scored_on_their_raw_references(trained, tmp_path):
+    sources = [LINES[0], "the dog " * 200, "", LINES[1]]
+    references = [PAIRS[0]["de"], "der Hund " * 200 + "☃", "Nichts.", PAIRS[1]["de"]]
+    (tmp_path / "odd.en").write_text("\n".join(sources) + "\n")
+    (tmp_path / "odd.de").write_text("\n".join(references) + "\n")
+    t5x_lite.export(trained("translation"), tmp_path / "model")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        scores = t5x_lite.evaluate("model", overrides={"data.eval": "", "data.test": "odd"})["odd"]
+    (file,) = tmp_path.glob("runs/*/outputs/*/odd.txt")
+    hypotheses = file.read_text().split("\n")[:-1]
+    assert (scores["examples"], scores["truncated"], len(hypotheses), hypotheses[2]) == (
+        4,
+        1,
+        4,
+        "",
+    )
+    assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(hypotheses, [references]).score)
+
+
+def test_translate_gives_a_line_for_each_line_in_order(trained, monkeypatch, capsys):
+    lines = [LINES[0], "", "The dog\u2028sees\ra cow.", "  ", "a cat " * 99, LINES[1]]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
+    assert main(["translate", str(trained("translation")), "--temperature=1"]) == 0
+    outputs = capsys.readouterr().out.split("\n")[:-1]
+    model = t5x_lite.load(trained("translation"))
+    assert outputs == [model.translate([line], temperature=1)[0] for line in lines]
+    assert [bool(output) for output in outputs] == [True, False, True, False, True, True]
+
+
+def test_n_best_is_ranked_and_starts_with_the_best(trained):
+    model = t5x_lite.load(trained("translation"))
+    (ranked,) = model.translate(LINES[:1], n_best=2)
+    assert ranked[0].text == model.predict(LINES[:1])[0]
+    assert ranked[0] != ranked[1]
+    with pytest.raises(t5x_lite.UserError, match="from 1 to the beam's width, 2"):
+        model.translate(LINES, n_best=3)
+
+
+def test_a_supplied_vocabulary_larger_than_the_model_is_refused(trained, tmp_path):
+    (tmp_path / "big.model").write_bytes(build(tiny(vocab__size=300))[0].vocab.serialize())
+    with pytest.raises(t5x_lite.UserError, match="token ids outside the 200"):
+        build(tiny(init_from=trained("translation"), vocab__path=tmp_path / "big.model"))
+
+
+@pytest.mark.slow
+def test_the_demo_learns_the_grammar_without_library_noise(tmp_path):
+    done = run("train", "--config=demo", "--json", cwd=tmp_path, env={"XLA_FLAGS": ""})
+    assert json.loads(done.stdout)["test"]["bleu"] >= 90
+    ours = (
+        "Training",
+        "Tokenising",
+        "data.",
+        "Compiled",
+        "step",
+        "Wrote",
+        "source",
+        "output",
+        "ref",
+    )
+    assert [line for line in done.stderr.splitlines() if line and not line.startswith(ours)] == []
