@@ -1,0 +1,67 @@
+"""T5-small from English to German against transformers: BLEU, time, and equal outputs.
+
+python -m benchmarks.t5_translation newstest2014.en newstest2014.de [--beam-size=1 --lines=200]
+"""
+
+import argparse
+from typing import Any
+
+import torch
+import transformers
+
+import t5x_lite
+from benchmarks.timing import seconds
+from t5x_lite import files
+from t5x_lite.data.store import chunks
+from t5x_lite.metrics import translation_scores
+
+MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
+
+
+def peer(lines: list[str], beam_size: int) -> list[str]:
+    """As we do: batches of 32 by length, and at most 50 tokens more than the source."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(MODEL)
+    ids = tokenizer([PREFIX + line for line in lines]).input_ids
+    # The settings in the model's own config for this task.
+    search: dict[str, Any] = (
+        {"num_beams": beam_size, "early_stopping": True} if beam_size > 1 else {}
+    )
+    outputs: dict[int, str] = {}
+    for batch in chunks(sorted(range(len(ids)), key=lambda at: -len(ids[at])), 32):
+        inputs = tokenizer.pad({"input_ids": [ids[at] for at in batch]}, return_tensors="pt")
+        with torch.inference_mode():
+            tokens = model.generate(**inputs, max_new_tokens=len(ids[batch[0]]) + 50, **search)
+        outputs.update(
+            zip(batch, tokenizer.batch_decode(tokens, skip_special_tokens=True), strict=True)
+        )
+    return [outputs[at] for at in range(len(ids))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source")
+    parser.add_argument("reference")
+    parser.add_argument("--beam-size", type=int, default=4)
+    parser.add_argument("--lines", type=int)
+    args = parser.parse_args()
+    lines, references = (
+        list(files.read_lines(f))[: args.lines] for f in (args.source, args.reference)
+    )
+    contenders = {
+        "t5x_lite": lambda: t5x_lite.load(MODEL).translate(lines, PREFIX, beam_size=args.beam_size),
+        "transformers": lambda: peer(lines, args.beam_size),
+    }
+    results = []
+    for name, work in contenders.items():
+        results.append(seconds(work))
+        scores = translation_scores(results[-1][1], [references])
+        took = f"{results[-1][0]:.0f} s with loading and compiling"
+        print(f"{name}: BLEU {scores['bleu']:.2f} ({scores['signature']}), {took}", flush=True)
+    (our_time, ours), (their_time, theirs) = results
+    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
+    print(f"{their_time / our_time:.2f}x; the same output on {same} of {len(lines)} lines")
+
+
+if __name__ == "__main__":
+    main()
