@@ -31,6 +31,13 @@ def _inputs(tokens: jax.Array, mask: jax.Array, types: jax.Array) -> tuple[Any, 
     return inputs, jnp.zeros_like(tokens[:, :1])
 
 
+def logits(module: Bert, params: dict[str, jax.Array], *ids: jax.Array) -> jax.Array:
+    """What the graph computes. It is traced with symbols for the batch size and the length."""
+    variables = {"params": unflatten_dict(params, sep="/")}
+    by_slot: Any = module.apply(variables, *_inputs(*ids), method="classify")
+    return by_slot[:, 0]
+
+
 def _parameters(module: Bert, model: Artifact, weights: Weights) -> dict[str, np.ndarray]:
     """Those that classifying needs, in float32, with the token table padded."""
     row = jnp.zeros((1, 1), jnp.int32)
@@ -55,13 +62,8 @@ def _save(tf: ModuleType, folder: str, model: Artifact, weights: Weights) -> Non
 
     shape = model.shape
     module = Bert(shape, outputs=max(len(model.labels), 1))
-
-    def logits(params: dict[str, jax.Array], *ids: jax.Array) -> Any:
-        variables = {"params": unflatten_dict(params, sep="/")}
-        return module.apply(variables, *_inputs(*ids), method="classify")[:, 0]  # type: ignore[index,call-overload]
-
     converted = jax2tf.convert(
-        logits,
+        lambda params, *ids: logits(module, params, *ids),
         polymorphic_shapes=[None, *["batch, length"] * len(INPUTS)],
         native_serialization_platforms=("cpu", "cuda", "tpu"),  # Whichever this machine has.
         with_gradient=False,

@@ -5,14 +5,17 @@ import re
 import shutil
 import sys
 
+import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from support import ROOT
 
 from t5x_lite import artifacts
-from t5x_lite.artifacts import hf_bert, tensorflow, tf_bert
+from t5x_lite.artifacts import hf_bert, saved_model, tensorflow, tf_bert
 from t5x_lite.cli.main import main
 from t5x_lite.errors import UserError
+from t5x_lite.models.bert import Bert
 
 TF2 = ROOT / "tests/fixtures/tf2_bert"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -86,6 +89,16 @@ def test_shape_and_vocabulary_need_no_tensorflow_and_weights_say_that_they_do():
     assert model.vocab.encode("Ba") == [5]
     with pytest.raises(UserError, match=r"needs the \[tf\] extra"):
         model.read_weights()
+
+
+def test_bert_traces_with_a_free_batch_size_as_a_saved_model_needs():
+    module, row = Bert(tensorflow.read_shape(TF2 / "bert_config.json")), np.zeros((1, 4), np.int32)
+    inputs = dict.fromkeys(("tokens", "segments", "types", "positions"), row)
+    first = jax.eval_shape(lambda: module.init(jax.random.key(0), inputs, row, method="classify"))
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.int32)
+    graph = jax.export.export(jax.jit(lambda *args: saved_model.logits(module, *args)))
+    (logits,) = graph(flatten_dict(first["params"], sep="/"), ids, ids, ids).out_avals
+    assert logits.shape == (ids.shape[0], 2)
 
 
 @pytest.fixture
