@@ -33,11 +33,12 @@ def evaluate(
     if config is not None:
         config = configs.load(config, overrides)
     if workdir is not None:
-        changes = overrides if config is None else {"task": config.task}
+        changes = overrides if config is None else {"task": configs.load(config).task}
         model = open_model(workdir, checkpoint, changes, trust_task)
         config = model.config = model.config if config is None else config
     elif config is None or checkpoint:
         raise UserError("Give --workdir, to score a run, or --config without --checkpoint.")
+    assert not isinstance(config, str)
     mesh = runtime.start(config)
     hosts.agree(workdirs.shared_settings(config))
     with hosts.leader_first():

@@ -100,9 +100,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         error = Interrupted("Stopped.") if _is_interrupt(raised) else raised
         if hosts := sys.modules.get("t5x_lite.hosts"):
             error = hosts.explain(error)
-        status = _report(error)
-        if hosts:
-            hosts.abandon(error, status)
+        status = getattr(error, "exit_status", 1)
+        try:
+            status = _report(error)
+        finally:  # The log may be on the disk that is full.
+            if hosts:
+                hosts.abandon(error, status)
         return status
     return 0
 
