@@ -88,7 +88,7 @@ def beam_search(
         ended = jnp.where(ends, scores / length_penalty(at + 1, alpha), -jnp.inf)
         finished = _best(state.finished, Outputs(tokens, lengths, ended), n_best)
         scores, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
-        live = Outputs(*_take((tokens, lengths + 1), kept), scores)
+        live = Outputs(_take(tokens, kept), _take(lengths + 1, kept), scores)
 
         active = searching(at, state)
         live, finished = jax.tree.map(

@@ -194,7 +194,7 @@ class Context(NamedTuple):
     seed: Seed = None
     bias: Array | None = None  # [heads, queries, keys], added to self-attention's scores.
     memory_mask: Mask | None = None
-    cache_offset: Array | None = None  # Where new keys and values go in the cache.
+    cache_offset: Array | int = 0  # Where new keys and values go in the cache.
     columns: Array | None = None  # Compute only these positions; `mask` has one query for each.
 
 
@@ -236,7 +236,7 @@ class Block(Layer):
             x, y = select(x, context.columns), select(y, context.columns)
         y = self.attention(y, own, context.mask, context.bias, seed)
         x = self._after(x, y, self.attention_norm, seed)
-        if memory is not None:
+        if memory is not None and context.memory_mask is not None:
             y = self._before(x, self.cross_attention_norm)
             y = self.cross_attention(y, memory, context.memory_mask, None, seed)
             x = self._after(x, y, self.cross_attention_norm, seed)

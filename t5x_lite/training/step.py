@@ -20,7 +20,7 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-def _objective(sums: Sums, totals: Sums) -> jax.Array:
+def _objective(sums: Sums, totals: Sums) -> Any:
     """Each `loss` or `NAME_loss`, over the whole batch's `weight` or `NAME_weight`."""
     names = [name.removesuffix("loss") for name in sums if name.endswith("loss")]
     return sum(sums[f"{name}loss"] / jnp.maximum(totals[f"{name}weight"], 1e-9) for name in names)
@@ -74,7 +74,7 @@ class Trainer:
         start = jax.jit(self._start, out_shardings=self._layout, donate_argnums=0)
         return start(parameters.create(self.task, self.mesh))
 
-    def _step(self, state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
+    def _step(self, state: State, batch: Batch) -> tuple[State, Sums]:
         config = self.task.config
         seed = fold(jnp.uint32(config.seed), state.step)
         grads, sums = gradients(self.task, state.params, batch, seed)
@@ -82,7 +82,7 @@ class Trainer:
         if limit := config.optimizer.clip_norm:
             grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        metrics = {
+        metrics: Sums = {
             "loss": _objective(sums, sums),
             "grad_norm": norm,
             "learning_rate": self.rate(state.step),

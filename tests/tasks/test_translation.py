@@ -54,7 +54,8 @@ def test_evaluation_counts_every_example_once_on_any_batch_and_mesh(erratic):
     )
     assert alone.scores["examples"] == len(alone.outputs) == 11
     assert sharded.outputs == alone.outputs
-    assert sharded.scores == pytest.approx(alone.scores, rel=1e-4)
+    assert sharded.scores.pop("loss") == pytest.approx(alone.scores.pop("loss"), rel=1e-4)
+    assert sharded.scores == alone.scores
 
 
 def test_long_and_empty_test_lines_are_scored_on_their_raw_references(trained, tmp_path):

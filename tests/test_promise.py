@@ -1,0 +1,85 @@
+"""What has been released keeps working. Add to this file and to `stored/`; change nothing."""
+
+import argparse
+import importlib
+import inspect
+import json
+import shutil
+
+import pytest
+from support import ROOT
+
+import t5x_lite
+from t5x_lite import config as configs
+from t5x_lite.api.model import Model
+from t5x_lite.cli.main import main
+from t5x_lite.config.keys import KEYS
+from t5x_lite.data import synthetic
+from t5x_lite.tasks import Task
+from t5x_lite.training import metric_log
+
+STORED = ROOT / "tests/stored"
+RELEASED = json.loads((STORED / "names.json").read_text())
+
+
+def flags(parser):
+    """A command's flags and, after a space, those of its subcommands."""
+    for action in parser._actions:
+        yield from action.option_strings
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield from (f"{name} {flag}" for flag in flags(inner))
+
+
+def command_flags(command):
+    parser = argparse.ArgumentParser(add_help=False)
+    importlib.import_module(f"t5x_lite.cli.{command}").add_arguments(parser)
+    return sorted(flags(parser))
+
+
+def arguments(name):
+    owner, _, attribute = name.rpartition(".")
+    function = getattr(
+        {"": t5x_lite, "Model": Model, "Task": Task, "config": configs}[owner], attribute
+    )
+    return list(inspect.signature(function).parameters)
+
+
+def test_released_names_remain():
+    assert set(RELEASED["keys"]) <= set(KEYS)
+    assert set(RELEASED["recipes"]) <= set(configs.recipes())
+    for command, released in RELEASED["commands"].items():
+        assert set(released) <= set(command_flags(command))
+    for name, released in RELEASED["functions"].items():
+        assert arguments(name)[: len(released)] == released
+
+
+def test_a_stored_run_scores_as_it_did_and_resumes_where_it_stopped(tmp_path):
+    run = shutil.copytree(STORED / "1/translation_run", tmp_path / "run")
+    then, now = json.loads((run / "results.json").read_text())["dev"], t5x_lite.evaluate(run)["dev"]
+    for metric in ("examples", "loss", "chrf"):
+        assert now[metric] == pytest.approx(then[metric], rel=1e-4)
+    assert len(t5x_lite.load(run, "best").translate(["The dog sees a cat."])) == 1
+
+    # The log goes two steps past the checkpoint, as after a kill: they must come out the same.
+    before = [line for line in metric_log.read(run) if "loss" in line]
+    assert main(["train", f"--workdir={run}", f"--config.train.steps={before[-1]['step']}"]) == 0
+    after = [line for line in metric_log.read(run) if "loss" in line]
+    assert after[-1]["tokens_per_second"] != before[-1]["tokens_per_second"]
+    assert [x["loss"] for x in after] == pytest.approx([x["loss"] for x in before], rel=1e-4)
+
+
+def test_a_stored_export_still_tells_the_tenses_apart():
+    records = [record for _, record in synthetic.read("synthetic:dev")][:16]
+    model = t5x_lite.load(STORED / "1/classifier_export")
+    answers = model.predict([record["text"] for record in records])
+    assert [answer["label"] for answer in answers] == [record["label"] for record in records]
+    assert {"module", "params", "vocab"} <= set(vars(model))
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    folder = shutil.copytree(STORED / "1/classifier_export", tmp_path / "export")
+    record = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(record | {"format_version": 99}))
+    with pytest.raises(t5x_lite.UserError, match=r"export/config\.json has format version 99"):
+        t5x_lite.load(folder)
