@@ -15,6 +15,8 @@ def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
 def race(title: str, contenders: Mapping[str, Callable[[], float]], rounds: int) -> None:
     """Each contender does a round of work and returns how much. Ours comes first."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for work in contenders.values():  # Untimed: memory is slow the first time it is touched.
+        work()
     for _ in range(rounds):
         for name, work in contenders.items():
             elapsed, amount = seconds(work)

@@ -42,7 +42,7 @@ def our_round(
         lowering, lowered = seconds(lambda: trainer.step.lower(state, first))  # noqa: B023
         print(f"compiling the step, {kind}: {lowering + seconds(lowered.compile)[0]:.1f} s")
     # Every shape that the timed steps can have.
-    for rows in {len(schedule.rows(step)) for step in range(8 * steps)}:
+    for rows in {len(schedule.rows(step)) for step in range(9 * steps)}:
         state, _ = jax.block_until_ready(trainer.step(state, place(task.blank_batch(rows), rows)))
 
     def work() -> float:
@@ -62,9 +62,9 @@ def peer_round(model: Any, batches: Batches, steps: int, half: bool) -> Callable
     device = "cuda" if torch.cuda.is_available() else "cpu"
     optimizer = torch.optim.AdamW(model.to(device).train().parameters(), lr=1e-5, fused=True)
 
-    def work(count: int = steps) -> float:
+    def work() -> float:
         done = 0
-        for batch, amount in itertools.islice(batches, count):
+        for batch, amount in itertools.islice(batches, steps):
             batch = {name: x.to(device) for name, x in batch.items()}
             labels = batch.pop("labels")
             with torch.autocast(device, torch.bfloat16, enabled=half):
@@ -81,7 +81,6 @@ def peer_round(model: Any, batches: Batches, steps: int, half: bool) -> Callable
         loss.item()
         return done
 
-    work(1)
     return work
 
 
