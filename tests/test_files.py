@@ -68,7 +68,7 @@ def test_only_a_line_feed_ends_a_line(read, stray, end):
 
 
 def test_line_ends_are_told_from_the_whole_file(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE", 8)
+    monkeypatch.setattr(files.text, "MAX_LINE", 8)
     assert read(b"a\r" * 20 + b"z\n") == ["a\r" * 20 + "z"]
     assert read(b"a\r" * 20 + b"z") == ["a"] * 20 + ["z"]
 

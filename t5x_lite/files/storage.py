@@ -1,6 +1,5 @@
-"""The one way to find, open and decode a user's file: local, `gs://` or `https://`."""
+"""Finding, opening and writing files as bytes: local, `gs://` or `https://`."""
 
-import codecs
 import contextlib
 import glob
 import gzip
@@ -14,7 +13,6 @@ import shutil
 import string
 import sys
 import tempfile
-import unicodedata
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -22,7 +20,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from http.client import HTTPException
-from typing import IO, Any, TextIO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from etils import epath
 
@@ -34,25 +32,7 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
-MAX_LINE = 1_000_000  # characters
 STDIN = "-"
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet or a Word file",
-    b"PAR1\x15": "a Parquet file",
-    b"\xfd7zXZ": "compressed with xz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"BZh91AY": "compressed with bzip2",
-}
-# Bytes that cannot be decoded become NUL, which no text holds, so an error can name their line.
-codecs.register_error("t5x_lite.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -153,16 +133,16 @@ def _open_raw(name: PathLike) -> IO[bytes]:
         return io.BytesIO(stream.read())
 
 
-def _peek(stream: IO[bytes], size: int) -> bytes:
+def peek(stream: IO[bytes], size: int) -> bytes:
     head = stream.read(size)
     stream.seek(0)
     return head
 
 
 @contextlib.contextmanager
-def _unzipped(raw: IO[bytes], name: PathLike) -> Iterator[IO[bytes]]:
+def unzipped(raw: IO[bytes], name: PathLike) -> Iterator[IO[bytes]]:
     try:
-        yield gzip.GzipFile(fileobj=raw) if _peek(raw, 3) == b"\x1f\x8b\x08" else raw  # type: ignore[misc]
+        yield gzip.GzipFile(fileobj=raw) if peek(raw, 3) == b"\x1f\x8b\x08" else raw  # type: ignore[misc]
     except GZIP_ERRORS as error:
         raise UserError(f"{name} is a damaged gzip file: {error}") from None
 
@@ -170,114 +150,13 @@ def _unzipped(raw: IO[bytes], name: PathLike) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def open_bytes(name: PathLike) -> Iterator[IO[bytes]]:
     """A seekable stream of a file's bytes, unzipped if its content is gzip."""
-    with _open_raw(name) as raw, _unzipped(raw, name) as stream:
+    with _open_raw(name) as raw, unzipped(raw, name) as stream:
         yield stream
 
 
 def read_bytes(name: PathLike) -> bytes:
     with open_bytes(name) as stream:
         return stream.read()
-
-
-def _marked_encoding(head: bytes) -> str | None:
-    return next((name for mark, name in _MARKS if head.startswith(mark)), None)
-
-
-def _is_utf8(stream: IO[bytes]) -> bool:
-    """Whether it is valid UTF-8 beyond ASCII, which text in other encodings all but never is."""
-    chunks = codecs.iterdecode(iter(lambda: stream.read(2**20), b""), "utf-8")
-    try:
-        kinds = {("\0" in chunk, chunk.isascii()) for chunk in chunks}
-    except UnicodeError:
-        return False
-    finally:
-        stream.seek(0)
-    return (False, False) in kinds and not any(has_nul for has_nul, _ in kinds)
-
-
-def _line_end(text: TextIO) -> str:
-    """A carriage return ends lines only in a file that has no line feed at all."""
-    while chunk := text.read(MAX_LINE + 1):
-        if "\n" in chunk:
-            return "\n"
-        if len(chunk) > MAX_LINE and "\r" not in chunk:  # Too long either way: read no further.
-            break
-    return "\r"
-
-
-def _decoder(stream: IO[bytes], name: PathLike, encoding: str) -> TextIO:
-    head = _peek(stream, 8)
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise UserError(f"{name} is {kind}. Unpack it, or save it as text, TSV or CSV.")
-    # One setting covers all the files of a run, and often only some of them need it.
-    if encoding != "utf-8" and _is_utf8(stream):
-        encoding = "utf-8"
-    try:
-        text = io.TextIOWrapper(stream, _marked_encoding(head) or encoding, "t5x_lite.nul", "\n")
-    except LookupError:
-        raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16-le.") from None
-    line_end = _line_end(text)
-    text.seek(0)
-    text.reconfigure(newline=line_end)
-    return text
-
-
-def read_raw_lines(name: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE) -> Iterator[str]:
-    """A text file's lines as they are written, without their ends."""
-    number = 0
-    with open_bytes(name) as stream:
-        try:
-            text = _decoder(stream, name, encoding)
-            encoding = text.encoding.removesuffix("-sig")
-            while line := text.readline(limit + 2):
-                line = line.removesuffix("\n").removesuffix("\r")
-                if "\0" in line:
-                    raise UnicodeError
-                number += 1
-                if len(line) > limit:
-                    raise UserError(f"{name}, line {number}: longer than {limit:,} characters.")
-                yield line
-        except UnicodeError:
-            raise UserError(
-                f"{name}, line {number + 1}: not {encoding} text. Save it as UTF-8, or name its "
-                "encoding, such as cp1252 or utf-16-le, with data.encoding (--encoding in "
-                "commands without a config)."
-            ) from None
-
-
-def clean(text: str) -> str:
-    """Text as every reader hands it on: accents composed, no space around it."""
-    # Files joined with cat keep a byte order mark where each began.
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff").strip())
-
-
-def read_lines(name: PathLike, encoding: str = "utf-8") -> Iterator[str]:
-    return map(clean, read_raw_lines(name, encoding))
-
-
-def parse_json(text: str | bytes, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{where}: not valid JSON: {error}") from None
-
-
-def read_json(name: PathLike, encoding: str = "utf-8") -> Any:
-    return parse_json("\n".join(read_raw_lines(name, encoding, limit=2**28)), str(name))
-
-
-def decode_json(data: bytes, where: str, limit: int) -> Any:
-    """Parses a request's body as a file is parsed. `limit` bounds its bytes once unzipped."""
-    with _unzipped(io.BytesIO(data), where) as stream:
-        content = stream.read(limit + 1)
-    if len(content) > limit:
-        raise UserError(f"{where}: larger than {limit:,} bytes.")
-    try:
-        text = content.decode(_marked_encoding(content) or "utf-8")
-    except UnicodeError as error:
-        raise UserError(f"{where}: not UTF-8 text: {error}") from None
-    return parse_json(text, where)
 
 
 def digest(name: PathLike) -> str:
