@@ -8,6 +8,7 @@ import sys
 from t5x_lite import config as configs
 
 ROOT = pathlib.Path(__file__).parent.parent
+TF2 = ROOT / "tests/fixtures/tf2_bert"
 TASKS = ("translation", "masked_lm", "classification")
 _TINY = {
     "data.train": "synthetic:test",  # 200 sentences.

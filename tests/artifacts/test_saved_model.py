@@ -7,14 +7,13 @@ import urllib.request
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import ROOT, command
+from support import TF2, command
 
 import t5x_lite
 from t5x_lite.cli.main import main
 from t5x_lite.errors import UserError
 
 tf = pytest.importorskip("tensorflow")
-TF2 = ROOT / "tests/fixtures/tf2_bert"
 MODEL = TF2 / "classifier.ckpt"
 EXPECTED = json.loads((TF2 / "expected.json").read_text())
 INPUTS = EXPECTED["inputs"]

@@ -1,18 +1,16 @@
 """TensorFlow checkpoints against the outputs of the code that wrote them."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import TF2
 
 import t5x_lite
 from t5x_lite import artifacts
 from t5x_lite.errors import UserError
 
 tf = pytest.importorskip("tensorflow")
-TF2 = ROOT / "tests/fixtures/tf2_bert"
 EXPECTED = json.loads((TF2 / "expected.json").read_text())
 
 
@@ -54,13 +52,6 @@ def test_a_tf1_checkpoint_loads_whole(shared_data):
     np.testing.assert_equal(arrays["next_sentence/kernel"], stored.T)
     (answer,) = t5x_lite.load(folder).predict(["all work and no [MASK] makes jack"])
     assert all(0 < option["probability"] < 1 for option in answer["masks"][0])
-
-
-@pytest.fixture
-def folder(tmp_path):
-    for file in [*TF2.glob("bert_model.*"), TF2 / "bert_config.json"]:
-        shutil.copy(file, tmp_path)
-    return tmp_path
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,13 @@
 
 import json
 import re
-import shutil
 import sys
 
 import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from support import ROOT
+from support import TF2
 
 from t5x_lite import artifacts
 from t5x_lite.artifacts import hf_bert, saved_model, tensorflow, tf_bert
@@ -17,7 +16,6 @@ from t5x_lite.cli.main import main
 from t5x_lite.errors import UserError
 from t5x_lite.models.bert import Bert
 
-TF2 = ROOT / "tests/fixtures/tf2_bert"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
@@ -99,13 +97,6 @@ def test_bert_traces_with_a_free_batch_size_as_a_saved_model_needs():
     graph = jax.export.export(jax.jit(lambda *args: saved_model.logits(module, *args)))
     (logits,) = graph(flatten_dict(first["params"], sep="/"), ids, ids, ids).out_avals
     assert logits.shape == (ids.shape[0], 2)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    for file in [*TF2.glob("bert_model.*"), TF2 / "bert_config.json"]:
-        shutil.copy(file, tmp_path)
-    return tmp_path
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,13 @@ import sys
 import numpy as np
 import pytest
 from scipy.special import softmax
-from support import ROOT
+from support import TF2
 
 from t5x_lite import artifacts
 from t5x_lite.cli.legacy import bert, old_flags
 from t5x_lite.cli.main import main
 from t5x_lite.training import optimizers
 
-TF2 = ROOT / "tests/fixtures/tf2_bert"
 EXPECTED = json.loads((TF2 / "expected.json").read_text())
 TUTORIAL = """--job-dir=job --mode=train_and_eval --train_dataset_path=DATA/mnli_train.tf_record
 --eval_dataset_path=DATA/mnli_eval.tf_record --input_meta_data_path=DATA/mnli_meta_data

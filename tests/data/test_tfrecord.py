@@ -6,12 +6,11 @@ import re
 import struct
 
 import pytest
-from support import ROOT
+from support import TF2
 
 from t5x_lite.data import tfrecord
 from t5x_lite.errors import UserError
 
-TF2 = ROOT / "tests/fixtures/tf2_bert"
 DATA = (TF2 / "mnli_eval.tf_record").read_bytes()
 SECOND = 16 + int.from_bytes(DATA[:8], "little")  # The offsets of two records.
 THIRD = SECOND + 16 + int.from_bytes(DATA[SECOND : SECOND + 8], "little")

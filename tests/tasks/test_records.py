@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 import pytest
-from support import ROOT
+from support import TF2
 
 from t5x_lite import config as configs
 from t5x_lite import tasks
@@ -13,7 +13,6 @@ from t5x_lite.cli.main import main
 from t5x_lite.errors import UserError
 from t5x_lite.tasks import setup
 
-TF2 = ROOT / "tests/fixtures/tf2_bert"
 EXPECTED = json.loads((TF2 / "expected.json").read_text())
 BERT = {"vocab.path": TF2 / "vocab.txt", "data.max_length": 24}
 MNLI = BERT | {"data.glue_task": "mnli"}
