@@ -1,6 +1,6 @@
 """The server's throughput for one client and for 32, each sending one text at a time.
 
-    python benchmarks/serving.py MODEL [--input=FILE] [--seconds=20]
+    python -m benchmarks.serving MODEL [--input=FILE] [--seconds=20]
 
 MODEL is a classifier. The clients are bare sockets in one thread, since they share the machine
 with the server. Every answer is compared with the one its text got on an idle server.
