@@ -7,7 +7,8 @@ from pathlib import Path
 
 from t5x_lite import config
 from t5x_lite.tpu import gcloud
-from t5x_lite.tpu.launcher import Job, Launcher
+from t5x_lite.tpu.job import Job
+from t5x_lite.tpu.launcher import Launcher
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ class LocalCloud:
         path = [str(self.bin), f"{sys.base_prefix}/bin", "/usr/bin", "/bin"]
         monkeypatch.setenv("PATH", os.pathsep.join(path))
         monkeypatch.setenv("FAKE_CLOUD", str(root))
-        monkeypatch.setenv("XDG_CACHE_HOME", str(root / "cache"))
+        monkeypatch.setenv("T5X_LITE_CACHE", str(root / "cache/t5x_lite"))
         monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
 
     def __enter__(self) -> "LocalCloud":

@@ -17,7 +17,8 @@ from tpu.local_cloud import PYTHON, LocalCloud, is_running, needs_linux, wait_un
 from t5x_lite.errors import UserError
 from t5x_lite.tpu import launcher as launcher_module
 from t5x_lite.tpu.gcloud import Spec, Tpu
-from t5x_lite.tpu.launcher import Job, Launcher
+from t5x_lite.tpu.job import Job
+from t5x_lite.tpu.launcher import Launcher
 
 pytestmark = needs_linux
 UV = shutil.which("uv", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from t5x_lite.tpu.gcloud import Spec, Tpu
-from t5x_lite.tpu.launcher import Job, Launcher
+from t5x_lite.tpu.job import Job
+from t5x_lite.tpu.launcher import Launcher
 
 pytestmark = [
     pytest.mark.slow,
@@ -102,7 +103,7 @@ def test_the_check_can_fail(gcloud):
 
 
 def test_every_command_passes_the_argument_check(gcloud, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("T5X_LITE_CACHE", str(tmp_path / "t5x_lite"))
     commands = []
     monkeypatch.setattr(Launcher, "_execute", lambda _, command: commands.append(command))
     launcher = Launcher(TPU, dry_run=True)
