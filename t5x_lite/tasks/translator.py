@@ -111,12 +111,17 @@ class Translator:
         places = [at for at, ids in enumerate(sources) if len(ids)]
         filled = [[*sources[at][: limit - 1], vocab.eos_id] for at in places]
         results = [[Hypothesis("", 0.0)] * search.n_best for _ in sources]
+        unknown = 0
         for indices, size in runner.buckets([len(ids) for ids in filled], limit):
             batch = self.batch([filled[at] for at in indices], size, search)
             outputs = runner(self.decode, params, batch, search)
             for at, *row in zip(indices, *outputs, strict=False):
-                results[places[at]] = [
-                    Hypothesis(vocab.decode(tokens[:length]).replace("\n", " "), float(score))
-                    for tokens, length, score in zip(*row, strict=True)
-                ]
+                results[places[at]] = []
+                for tokens, length, score in zip(*row, strict=True):
+                    known = [token for token in tokens[:length] if token != vocab.unk_id]
+                    unknown += length - len(known)
+                    text = vocab.decode(known).replace("\n", " ")
+                    results[places[at]].append(Hypothesis(text, float(score)))
+        if unknown:
+            log.warning("%d unknown token(s) left out of the output.", unknown)
         return results

@@ -45,6 +45,20 @@ def test_a_large_batch_finished_in_groups_gives_the_same_outputs(erratic):
     assert [best.text for (best,) in large] == [best.text for (best,) in small]
 
 
+def test_unknown_tokens_are_left_out_and_counted(erratic, logs):
+    task, _ = erratic
+    (ids,), runner = task.vocab.encode_batch(["Der Hund"]), Runner(mesh(), 1)
+    tokens = [task.vocab.unk_id, *ids, task.vocab.unk_id]
+
+    def fixed(*args):
+        return [[tokens]], [[len(tokens)]], [[0.0]]
+
+    fixed.buckets = runner.buckets
+    ((best,),) = task.translator(fixed, None, [ids], Search.of(task.config))
+    assert best.text == "Der Hund"
+    assert "2 unknown token(s)" in logs.text
+
+
 def test_evaluation_counts_every_example_once_on_any_batch_and_mesh(erratic):
     task, params = erratic
     sets, _ = datasets.sets_to_score(task)
