@@ -30,13 +30,13 @@ class Progress:
         """`seconds_at_peak` gives a batch's least possible time from its rows, or 0 if unknown."""
         self._log, self._first, self._steps, self._every = metric_log, start + 1, steps, log_every
         self._seconds_at_peak = seconds_at_peak
-        self._pending: tuple[int, int, Any] | None = None
+        self._pending: tuple[int, int, Any, float | None] | None = None
         hidden = not (sys.stderr.isatty() and hosts.is_leader())
         self._bar = tqdm(initial=start, total=steps, unit="step", disable=hidden, leave=False)
         self._restart()
 
-    def _restart(self) -> None:
-        self._since = time.perf_counter()
+    def _restart(self, since: float | None = None) -> None:
+        self._since = since or time.perf_counter()
         self._count, self._tokens, self._ideal, self._waited = 0, 0.0, 0.0, 0.0
 
     @contextlib.contextmanager
@@ -55,16 +55,19 @@ class Progress:
     def add(self, step: int, rows: int, metrics: Any) -> None:
         """Takes a step that has just been started, and reads the one before."""
         self.catch_up()
-        self._pending = step, rows, metrics
-        if step == self._first:  # It compiled, which says nothing of the speed.
+        # A CPU has finished the step by now, and will have finished the next when this is read.
+        ended = time.perf_counter() if metrics["loss"].is_ready() else None
+        self._pending = step, rows, metrics, ended
+        if step == self._first:  # It compiled, which says nothing of the others' speed.
             log.info("Compiled the step in %.1f s", time.perf_counter() - self._since)
+            self.catch_up()
             self._restart()
 
     def catch_up(self) -> None:
         """Waits for the last step, and stops the run unless it was finite."""
         if self._pending is None:
             return
-        (step, rows, metrics), self._pending = self._pending, None
+        (step, rows, metrics, ended), self._pending = self._pending, None
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         if not math.isfinite(values["loss"] + values["grad_norm"]):
             raise Error(
@@ -75,7 +78,8 @@ class Progress:
         self._count += 1
         self._tokens += values["tokens"]
         self._ideal += self._seconds_at_peak(rows)
-        seconds = time.perf_counter() - self._since
+        ended = ended or time.perf_counter()
+        seconds = ended - self._since
         speed = self._tokens / seconds
         status = f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s"
         self._bar.set_postfix_str(status, refresh=False)
@@ -87,7 +91,7 @@ class Progress:
         if self._bar.disable:
             left = tqdm.format_interval((self._steps - step) * seconds / self._count)
             log.info("step %d/%d: %s, %s left", step, self._steps, status, left)
-        self._restart()
+        self._restart(ended)
 
     def close(self) -> None:
         self._bar.close()

@@ -154,3 +154,18 @@ def test_a_run_that_stands_for_an_average_is_scored_as_one(timed, capsys):
 def test_averaging_more_than_is_kept_is_refused_before_training(tmp_path, capsys):
     assert in_process(train(tmp_path, eval__checkpoint="avg:6", train__keep_checkpoints=5)) == 2
     assert "train.keep_checkpoints keeps only 5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_speed_is_that_of_the_logged_steps_on_a_device_that_never_runs_ahead(every, monkeypatch):
+    now, logged = [1.0], {}
+    clock = types.SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr("t5x_lite.training.progress.time", clock)
+    log = types.SimpleNamespace(training=logged.__setitem__)
+    progress = loop.Progress(log, 0, 6, every, lambda rows: 0.0)
+    for step, seconds in enumerate([50, 2, 2, 2, 2, 2], 1):
+        now[0] += seconds
+        metrics = jax.device_put({"loss": 1.0, "grad_norm": 1.0, "tokens": 100.0})
+        progress.add(step, 1, jax.block_until_ready(metrics))
+    progress.catch_up()
+    assert {logged[step]["tokens_per_second"] for step in range(2, 7, every)} == {50}
