@@ -169,6 +169,8 @@ class Attention(Layer):
             scores = einsum("bhqd,bhkd->bhqk", queries, keys, jnp.float32)
         scores += materialise(jnp.where(mask[:, None], 0.0, MASKED))
         weights = _softmax(scores if bias is None else scores + bias, values.dtype)
+        if self.options.remat:  # Or the v5e compiler nests products until its stack overflows.
+            weights = jax.lax.optimization_barrier(weights)
         weights = dropout(weights, self.options.attention_dropout, seed, self.path)
         mixed = einsum("bhqk,bhkd->bhqd", weights, values)
         return self.out(mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))

@@ -58,7 +58,9 @@ def devices(name: str) -> list[Any]:
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # No chip is opened, so another process may hold them.
         "TPU_LOG_DIR": "disabled",
     }
-    options = {"chips_per_host_bounds": (1, 1, 1)} if math.prod(grid) == 1 else {}
+    options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if math.prod(grid) == 1 else {}
+    if generation == "v4":  # A chip's two cores as one device, as on real hardware.
+        options["chip_config_name"] = "megacore"
     with mock.patch.dict(os.environ, offline):
         layout = f"{generation}:{'x'.join(map(str, grid))}"
         return list(topologies.get_topology_desc(layout, platform="tpu", **options).devices)

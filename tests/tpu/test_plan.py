@@ -87,3 +87,11 @@ def test_what_does_not_fit_gets_advice():
     assert (done.returncode, report["fits"]) == (2, False)
     assert report["hbm_gib"] > 15.5
     assert "--config.train.microbatches=2" in done.stderr
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_recomputed_attention_at_length_512_compiles_for_a_v5e():
+    flags = ["--config.model.layers=2", "--config.train.microbatches=16"]
+    done = run("plan", "--config=bert_large_pretrain", "--tpu=v5e-1", *flags)
+    assert done.returncode == 0, done.stderr[-2000:]
