@@ -27,14 +27,17 @@ def length_penalty(length: Array, alpha: float) -> Array:
 
 
 class Split(NamedTuple):
-    """Search in two stages, since most outputs are short and a few are long.
+    """Search in stages, since most outputs are short and a few are long.
 
-    All rows go together, with a cache of only `length` positions, until that is full or all but a
-    quarter of them are done. The rest go on a quarter at a time. The result is the same.
+    The rows go together, with a cache of only `length` positions, until that is full or the
+    unfinished ones fit into one of their `parts`. Those go on a part at a time, to the end or
+    through a further split. The result is the same.
     """
 
     length: int
-    grow: Callable[[Any], Any]  # From that cache, or some rows of it, to one of full length.
+    grow: Callable[[Any], Any]  # From that cache, or some rows of it, to the next stage's.
+    parts: int = 4  # It must divide the rows. With 1, only the cache changes.
+    then: "Split | None" = None
 
 
 def run(
@@ -56,18 +59,26 @@ def run(
             (position, state),
         )
 
-    if split is None:
-        return advance(jnp.int32(0), state, length)[1]
-    rows = len(jax.tree.leaves(state)[0])
-    position, state = advance(jnp.int32(0), state, split.length, rows // 4)
-    unfinished = searching(position, state)
-    groups = jnp.argsort(~unfinished).reshape(4, -1)
+    def stage(position: Array, state: Any, split: Split | None) -> Any:
+        if split is None:
+            return advance(position, state, length)[1]._replace(cache=None)
 
-    def finish(index: Array, results: Any) -> Any:
-        group = jax.tree.map(lambda x: x[groups[index]], state)
-        _, group = advance(position, group._replace(cache=split.grow(group.cache)), length)
-        group = group._replace(cache=None)
-        return jax.tree.map(lambda x, new: x.at[groups[index]].set(new), results, group)
+        def go_on(part: Any) -> Any:
+            return stage(position, part._replace(cache=split.grow(part.cache)), split.then)
 
-    count = -(-unfinished.sum() // (rows // 4))
-    return jax.lax.fori_loop(0, count, finish, state._replace(cache=None))
+        if split.parts == 1:
+            position, state = advance(position, state, split.length)
+            return go_on(state)
+        size = len(jax.tree.leaves(state)[0]) // split.parts
+        position, state = advance(position, state, split.length, size)
+        unfinished = searching(position, state)
+        parts = jnp.argsort(~unfinished).reshape(-1, size)
+
+        def finish(index: Array, results: Any) -> Any:
+            part = go_on(jax.tree.map(lambda x: x[parts[index]], state))
+            return jax.tree.map(lambda x, new: x.at[parts[index]].set(new), results, part)
+
+        count = -(-unfinished.sum() // size)
+        return jax.lax.fori_loop(0, count, finish, state._replace(cache=None))
+
+    return stage(jnp.int32(0), state, split) if split else advance(jnp.int32(0), state, length)[1]

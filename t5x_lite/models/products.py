@@ -32,6 +32,8 @@ def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Arr
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _cpu_linear(x: Array, matrix: Array, layout: str, dtype: jnp.dtype) -> Array:
+    if layout == "oi" and len(x) <= 32:  # The second operand is repacked: make it the small one.
+        return materialise(einsum("oi,ni->on", matrix, x, dtype or x.dtype)).T
     return einsum(f"ni,{layout}->no", x, matrix, dtype)
 
 

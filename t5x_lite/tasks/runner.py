@@ -1,7 +1,9 @@
 """Running a model without training it: batches of a few fixed shapes, on every device."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,6 +12,9 @@ from jax.sharding import Mesh
 
 from t5x_lite import sharding
 from t5x_lite.data.store import chunks
+
+_STREAMS = 2  # Batches that a CPU runs at once.
+_QUEUED = 8  # Enough to keep those busy while the next shape compiles.
 
 
 class Runner:
@@ -36,6 +41,10 @@ class Runner:
         """The lengths of the batches that `buckets` makes."""
         return [2**power for power in range(4, 20) if 2**power < max_length] + [max_length]
 
+    def is_long_job(self, examples: int) -> bool:
+        """Whether there are enough batches to repay more compiling."""
+        return examples >= 32 * self.rows
+
     def buckets(
         self, lengths: Sequence[int], max_length: int
     ) -> Iterator[tuple[list[int], tuple[int, int]]]:
@@ -46,7 +55,7 @@ class Runner:
             return
         rows = next((count for count in self.row_counts if count >= len(lengths)), self.rows)
         sizes = self.lengths(max_length)
-        if len(lengths) >= 32 * rows:  # So many batches repay compiling the sizes in between.
+        if self.is_long_job(len(lengths)):  # Add the sizes in between.
             sizes = sorted(sizes + [size * 3 // 2 for size in sizes if size * 3 // 2 < max_length])
         for indices in chunks(sorted(range(len(lengths)), key=lambda at: -lengths[at]), rows):
             length = next(size for size in sizes if size >= lengths[indices[0]])
@@ -73,9 +82,46 @@ class Runner:
     def __call__(self, function: Callable[..., Any], params: Any, batch: Any, *static: Any) -> Any:
         """`function(params, batch, *static)`, from NumPy to NumPy."""
         self._poll()
+        outputs = self.jit(function, len(static))(params, self._place(batch), *static)
+        return jax.tree.map(np.asarray, outputs)
+
+    def _place(self, batch: Any) -> Any:
         layout = sharding.batch_sharding(self.mesh)
-        batch = jax.tree.map(lambda x: sharding.place(x, layout), batch)
-        return jax.tree.map(np.asarray, self.jit(function, len(static))(params, batch, *static))
+        return jax.tree.map(lambda x: sharding.place(x, layout), batch)
+
+    def map(
+        self, function: Callable[..., Any], params: Any, batches: Iterable[Any], *static: Any
+    ) -> Iterator[Any]:
+        """What calling the runner gives for each of `batches`, in order.
+
+        A CPU runs two at once, because XLA shares small operations badly among cores.
+        """
+        batches = iter(batches)
+        first = list(itertools.islice(batches, _STREAMS))
+        batches = itertools.chain(first, batches)
+        one_cpu = self.mesh.size == 1 and self.mesh.devices.flat[0].platform == "cpu"
+        if not one_cpu or len(first) < _STREAMS or self._warming:
+            yield from (self(function, params, batch, *static) for batch in batches)
+            return
+
+        def run(program: Any, batch: Any) -> Any:
+            return jax.tree.map(np.asarray, program(params, batch))
+
+        jitted, programs = self.jit(function, len(static)), {}
+        pool, pending = ThreadPoolExecutor(_STREAMS), deque[Future[Any]]()
+        try:
+            for batch in map(self._place, batches):
+                self._poll()
+                if (shapes := tuple(x.shape for x in jax.tree.leaves(batch))) not in programs:
+                    programs[shapes] = jitted.lower(params, batch, *static).compile()
+                pending.append(pool.submit(run, programs[shapes], batch))
+                if len(pending) > _QUEUED:
+                    yield pending.popleft().result()
+            while pending:
+                self._poll()
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def padded(sequences: Sequence[Sequence[int]], size: tuple[int, int]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,7 @@ class Search:
     max_source_length: int
     seed: int
     n_best: int = 1
+    long_job: bool = False  # Whether to compile longer for a faster search with the same result.
 
     @classmethod
     def of(cls, config: Config, n_best: int = 1) -> "Search":
@@ -55,6 +56,32 @@ class Search:
     def uses_beam(self) -> bool:
         return self.beam_size > 1 and not self.temperature
 
+    @property
+    def width(self) -> int:
+        """How many hypotheses a sentence has at a time."""
+        return self.beam_size if self.uses_beam else self.n_best
+
+
+def _stages(search: Search, rows: int, source_length: int) -> Split | None:
+    """Rows and cache cost a CPU their full price. On a mesh, regrouping them would cost more."""
+    short, length = source_length * 5 // 4 + 4, source_length + search.extra_length
+    one_cpu = sharding.on_cpu() and jax.sharding.get_abstract_mesh().size == 1
+    if not one_cpu or rows < 16 or rows % 4 or short >= length:
+        return None
+
+    def stage(cached: int, parts: int, then: Split | None = None) -> Split:
+        more = ((then.length if then else length) - cached) * search.width
+        padding = [(0, 0), (0, 0), (0, more), (0, 0)]
+
+        def grow(cache: Any) -> Any:
+            return cache[0], jax.tree.map(lambda x: jnp.pad(x, padding), cache[1])
+
+        return Split(cached, grow, parts, then)
+
+    if search.long_job and rows % 8 == 0:  # Two more stages to compile, for about 7% less work.
+        return stage(short // 2, 1, stage(short, 2, stage(short, 4)))
+    return stage(short, 4)
+
 
 class Translator:
     def __init__(self, module: Transformer, vocab: Callable[[], Vocab]) -> None:
@@ -64,7 +91,6 @@ class Translator:
         """The jitted part."""
         inputs, caps = batch["inputs"], batch["caps"]
         rows, length = len(caps), inputs["tokens"].shape[1] + search.extra_length
-        short = inputs["tokens"].shape[1] * 5 // 4 + 4
         variables = {"params": sharding.gather(params, self._module.options.dtype)}
 
         def call(method: str, *args: Any) -> Any:
@@ -75,16 +101,8 @@ class Translator:
             logits, own = call("decode_step", *source, tokens, position, ancestry, own)
             return logits, (source, own)
 
-        def grow(cache: Any) -> Any:
-            more = [(0, 0), (0, 0), (0, (length - short) * width), (0, 0)]
-            return cache[0], jax.tree.map(lambda x: jnp.pad(x, more), cache[1])
-
-        # Rows and cache cost a CPU their full price. On a mesh, regrouping them would cost more.
-        splits = sharding.on_cpu() and jax.sharding.get_abstract_mesh().size == 1
-        splits = splits and rows >= 16 and rows % 4 == 0 and short < length
-        split = Split(short, grow) if splits else None
-        width = search.beam_size if search.uses_beam else search.n_best
-        own = call("empty_cache", rows, width, short if splits else length)
+        width, split = search.width, _stages(search, rows, inputs["tokens"].shape[1])
+        own = call("empty_cache", rows, width, split.length if split else length)
         cache = (call("encode", inputs), inputs["segments"]), own
         common = step, cache, caps, length, self._vocab().eos_id
         if search.uses_beam:
@@ -112,9 +130,11 @@ class Translator:
         filled = [[*sources[at][: limit - 1], vocab.eos_id] for at in places]
         results = [[Hypothesis("", 0.0)] * search.n_best for _ in sources]
         unknown = 0
-        for indices, size in runner.buckets([len(ids) for ids in filled], limit):
-            batch = self.batch([filled[at] for at in indices], size, search)
-            outputs = runner(self.decode, params, batch, search)
+        search = replace(search, long_job=runner.is_long_job(len(filled)))
+        buckets = list(runner.buckets([len(ids) for ids in filled], limit))
+        batches = (self.batch([filled[at] for at in rows], size, search) for rows, size in buckets)
+        decoded = runner.map(self.decode, params, batches, search)
+        for (indices, _), outputs in zip(buckets, decoded, strict=True):
             for at, *row in zip(indices, *outputs, strict=False):
                 results[places[at]] = []
                 for tokens, length, score in zip(*row, strict=True):

@@ -15,13 +15,21 @@ from t5x_lite.decoding.search import Split
 EOS, STATES, LENGTH = 1, 1009, 4
 
 
+def grow(more):
+    return lambda cache: (cache[0], jnp.pad(cache[1], ((0, 0), (0, more), (0, 0))))
+
+
+QUARTERS = Split(2, grow(2))
+NESTED = Split(1, grow(2), 1, Split(3, grow(0), 2, Split(3, grow(1), 3)))
+
+
 def toy(rows, vocab=4, seed=0, eos_bias=0.0):
     table = 2 * np.random.default_rng(seed).standard_normal((rows, STATES, vocab), np.float32)
     table[..., EOS] += eos_bias
     return table
 
 
-def search(function, table, caps, width, split=False, **options):
+def search(function, table, caps, width, split=None, **options):
     """The cache holds each position's state in the beam that computed it, as a real one does."""
 
     def step(tokens, at, ancestry, cache):
@@ -30,10 +38,9 @@ def search(function, table, caps, width, split=False, **options):
         state = jnp.where(at == 0, 0, (before * 7 + tokens + 1) % STATES)
         return jax.vmap(lambda t, s: t[s])(table, state), (table, cache.at[:, at].set(state))
 
-    short = 2 if split else LENGTH
+    short = split.length if split else LENGTH
     cache = jnp.array(table), jnp.zeros((len(table), short, width), jnp.int32)
-    if split:
-        options["split"] = Split(2, lambda c: (c[0], jnp.pad(c[1], ((0, 0), (0, 2), (0, 0)))))
+    options["split"] = split
     run = jax.jit(lambda: function(step, cache, jnp.array(caps), LENGTH, EOS, **options))
     return [
         [(tuple(tokens[:length]), score) for tokens, length, score in zip(*row, strict=True)]
@@ -59,7 +66,8 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("alpha", "n_best", "split"), [(0.0, 1, True), (0.6, 1, False), (2.0, 4, False), (2.0, 4, True)]
+    ("alpha", "n_best", "split"),
+    [(0.0, 1, QUARTERS), (0.6, 1, None), (0.6, 1, NESTED), (2.0, 4, None), (2.0, 4, QUARTERS)],
 )
 def test_a_wide_beam_equals_exhaustive_search(alpha, n_best, split):
     tables, caps = toy(24), [3, 4] * 12
@@ -96,7 +104,7 @@ def test_at_the_cap_the_best_unfinished_output_is_returned():
         assert_same(outputs, [(best, score(table, best, 0.6))])
 
 
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("split", [None, QUARTERS, NESTED])
 def test_greedy_takes_the_likeliest_token_until_the_end_or_the_cap(split):
     tables, caps = toy(12), [2, 4] * 6
     found = search(sample, tables, caps, 1, split, seeds=None)
