@@ -4,18 +4,26 @@ python -m benchmarks.t5_translation newstest2014.en newstest2014.de [--beam-size
 """
 
 import argparse
+import functools
+import os
+import tempfile
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 
 import t5x_lite
-from benchmarks.timing import seconds
+from benchmarks.timing import take_turns
 from t5x_lite import files
 from t5x_lite.data.store import chunks
 from t5x_lite.metrics import translation_scores
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
+
+
+def ours(lines: list[str], beam_size: int) -> list[str]:
+    return t5x_lite.load(MODEL).translate(lines, PREFIX, beam_size=beam_size)
 
 
 def peer(lines: list[str], beam_size: int) -> list[str]:
@@ -48,18 +56,18 @@ def main() -> None:
     lines, references = (
         list(files.read_lines(f))[: args.lines] for f in (args.source, args.reference)
     )
-    contenders = {
-        "t5x_lite": lambda: t5x_lite.load(MODEL).translate(lines, PREFIX, beam_size=args.beam_size),
-        "transformers": lambda: peer(lines, args.beam_size),
-    }
-    results = []
-    for name, work in contenders.items():
-        results.append(seconds(work))
-        scores = translation_scores(results[-1][1], [references])
-        took = f"{results[-1][0]:.0f} s with loading and compiling"
-        print(f"{name}: BLEU {scores['bleu']:.2f} ({scores['signature']}), {took}", flush=True)
-    (our_time, ours), (their_time, theirs) = results
-    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
+    jobs = [functools.partial(job, lines, args.beam_size) for job in (ours, peer)]
+    # So that no download is timed.
+    huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.model", "*.safetensors"])
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", empty)
+        results = take_turns(jobs, turns=(2, 4))
+    for name, (elapsed, outputs) in zip(("t5x_lite", "transformers"), results, strict=True):
+        scores = translation_scores(outputs, [references])
+        took = f"{elapsed:.0f} s with loading and compiling"
+        print(f"{name}: BLEU {scores['bleu']:.2f} ({scores['signature']}), {took}")
+    (our_time, our_lines), (their_time, their_lines) = results
+    same = sum(a == b for a, b in zip(our_lines, their_lines, strict=True))
     print(f"{their_time / our_time:.2f}x; the same output on {same} of {len(lines)} lines")
 
 
