@@ -52,6 +52,8 @@ def main() -> None:
     parser.add_argument("reference")
     parser.add_argument("--beam-size", type=int, default=4)
     parser.add_argument("--lines", type=int)
+    purpose = "our seconds and theirs, in about the ratio of the times"
+    parser.add_argument("--turns", type=float, nargs=2, default=(2, 4), help=purpose)
     args = parser.parse_args()
     lines, references = (
         list(files.read_lines(f))[: args.lines] for f in (args.source, args.reference)
@@ -60,8 +62,8 @@ def main() -> None:
     # So that no download is timed.
     huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.model", "*.safetensors"])
     with tempfile.TemporaryDirectory() as empty:
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", empty)
-        results = take_turns(jobs, turns=(2, 4))
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = empty
+        results = take_turns(jobs, args.turns)
     for name, (elapsed, outputs) in zip(("t5x_lite", "transformers"), results, strict=True):
         scores = translation_scores(outputs, [references])
         took = f"{elapsed:.0f} s with loading and compiling"

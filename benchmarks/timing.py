@@ -42,7 +42,7 @@ def _contend(work: Callable[[], Any], pipe: Connection) -> None:
 def take_turns(
     contenders: Sequence[Callable[[], Any]], turns: Sequence[float]
 ) -> list[tuple[float, Any]]:
-    """The seconds and the result of each of some long jobs, imports aside.
+    """The seconds and the result of each of some long jobs.
 
     Each has a process of its own, which runs alone for its turn, in seconds, and is then paused.
     Choose turns with which the jobs end at about the same time.
@@ -67,8 +67,11 @@ def take_turns(
                     os.kill(process.pid, signal.SIGCONT)
                     if pipe.poll(turns[index]):
                         results[index] = pipe.recv()
-                    os.kill(process.pid, signal.SIGSTOP)
                     spent[index] += time.perf_counter() - began
+                    if index in results:
+                        process.join()
+                    else:
+                        os.kill(process.pid, signal.SIGSTOP)
     finally:
         for process, _ in jobs:
             process.kill()
