@@ -1,5 +1,6 @@
 """Tiny configs, and the command line as a process."""
 
+import contextlib
 import os
 import pathlib
 import subprocess
@@ -86,6 +87,24 @@ def randomised(shapes, scale=0.3, seed=0):
 
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda x: scale * rng.standard_normal(x.shape, np.float32), shapes)
+
+
+@contextlib.contextmanager
+def compilations():
+    """The stages of compiling that JAX goes through meanwhile."""
+    import jax
+
+    seen = []
+
+    def note(event, seconds, **details):
+        if "/compile/" in event:
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def assert_trees_close(ours, theirs, atol=1e-5, rtol=1e-4):

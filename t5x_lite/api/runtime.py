@@ -28,7 +28,8 @@ def start(config: Config, alone: bool = False) -> Mesh:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(files.cache_home() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    # Only the main thread's heap can hold large blocks, so CPU programs start from that thread.
+    # CPU programs start from the thread that calls them: only the main thread's heap keeps large
+    # blocks, and `Runner.map` runs programs side by side from threads of its own.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if not alone:
         hosts.start(config.hosts)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -24,6 +24,7 @@ class Runner:
         """`poll` is called before each batch, and may raise to stop the work."""
         self.mesh, self._poll = mesh, poll
         self.rows = self._round(batch_size)
+        self.on_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
         self._compiled: dict[Any, Any] = {}
         self._warming = False
 
@@ -91,34 +92,30 @@ class Runner:
 
     def map(
         self, function: Callable[..., Any], params: Any, batches: Iterable[Any], *static: Any
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """What calling the runner gives for each of `batches`, in order.
 
         A CPU runs two at once, because XLA shares small operations badly among cores.
+        Close the generator to drop the batches that are still queued.
         """
         batches = iter(batches)
         first = list(itertools.islice(batches, _STREAMS))
         batches = itertools.chain(first, batches)
-        one_cpu = self.mesh.size == 1 and self.mesh.devices.flat[0].platform == "cpu"
-        if not one_cpu or len(first) < _STREAMS or self._warming:
+        if not self.on_one_cpu or len(first) < _STREAMS or self._warming:
             yield from (self(function, params, batch, *static) for batch in batches)
             return
-
-        def run(program: Any, batch: Any) -> Any:
-            return jax.tree.map(np.asarray, program(params, batch))
-
-        jitted, programs = self.jit(function, len(static)), {}
+        jitted, compiled = self.jit(function, len(static)), set()
         pool, pending = ThreadPoolExecutor(_STREAMS), deque[Future[Any]]()
         try:
-            for batch in map(self._place, batches):
-                self._poll()
-                if (shapes := tuple(x.shape for x in jax.tree.leaves(batch))) not in programs:
-                    programs[shapes] = jitted.lower(params, batch, *static).compile()
-                pending.append(pool.submit(run, programs[shapes], batch))
+            for batch in batches:
+                if (shapes := tuple(x.shape for x in jax.tree.leaves(batch))) not in compiled:
+                    self._poll()
+                    jitted.lower(params, self._place(batch), *static).compile()  # JAX keeps it.
+                    compiled.add(shapes)
+                pending.append(pool.submit(self, function, params, batch, *static))
                 if len(pending) > _QUEUED:
                     yield pending.popleft().result()
             while pending:
-                self._poll()
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)

@@ -1,5 +1,6 @@
 """Source ids to text: a model, a search and length buckets put together."""
 
+import contextlib
 import logging
 import zlib
 from collections.abc import Callable, Sequence
@@ -130,18 +131,18 @@ class Translator:
         filled = [[*sources[at][: limit - 1], vocab.eos_id] for at in places]
         results = [[Hypothesis("", 0.0)] * search.n_best for _ in sources]
         unknown = 0
-        search = replace(search, long_job=runner.is_long_job(len(filled)))
+        search = replace(search, long_job=runner.on_one_cpu and runner.is_long_job(len(filled)))
         buckets = list(runner.buckets([len(ids) for ids in filled], limit))
         batches = (self.batch([filled[at] for at in rows], size, search) for rows, size in buckets)
-        decoded = runner.map(self.decode, params, batches, search)
-        for (indices, _), outputs in zip(buckets, decoded, strict=True):
-            for at, *row in zip(indices, *outputs, strict=False):
-                results[places[at]] = []
-                for tokens, length, score in zip(*row, strict=True):
-                    known = [token for token in tokens[:length] if token != vocab.unk_id]
-                    unknown += length - len(known)
-                    text = vocab.decode(known).replace("\n", " ")
-                    results[places[at]].append(Hypothesis(text, float(score)))
+        with contextlib.closing(runner.map(self.decode, params, batches, search)) as decoded:
+            for (indices, _), outputs in zip(buckets, decoded, strict=True):
+                for at, *row in zip(indices, *outputs, strict=False):
+                    results[places[at]] = []
+                    for tokens, length, score in zip(*row, strict=True):
+                        known = [token for token in tokens[:length] if token != vocab.unk_id]
+                        unknown += length - len(known)
+                        text = vocab.decode(known).replace("\n", " ")
+                        results[places[at]].append(Hypothesis(text, float(score)))
         if unknown:
             log.warning("%d unknown token(s) left out of the output.", unknown)
         return results

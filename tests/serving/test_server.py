@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from support import command
+from support import command, compilations
 
 import t5x_lite
 from t5x_lite.artifacts import tensors
@@ -72,21 +72,6 @@ def serving(model, **settings):
         wait_for(lambda: running.done() or call(server.url, "/health")[0] == 200)
         assert not running.done(), running.exception()
         yield server
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def note(event, seconds, **details):
-        if "/compile/" in event:
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
 import threading
+import time
 
 import jax
 import numpy as np
 import pytest
-from support import mesh
+from support import compilations, mesh
 
 from t5x_lite.errors import Interrupted
 from t5x_lite.tasks.runner import Runner
@@ -18,26 +19,28 @@ def through(callback):
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("count", [0, 1, 2, 30])
-def test_map_keeps_the_order_and_traces_each_shape_once(devices, count):
-    runner, traced = Runner(mesh(devices), 2), []
+def test_map_keeps_the_order_and_compiles_each_shape_once(devices, count):
+    runner = Runner(mesh(devices), 2)
 
     def affine(scale, x, shift):
-        traced.append(x.shape)
         return scale * x + shift
 
-    for _ in range(2):
-        found = runner.map(affine, np.float32(2), iter(BATCHES[:count]), 5)
-        assert [x.tolist() for x in found] == [(2 * x + 5).tolist() for x in BATCHES[:count]]
-    assert len(traced) == min(count, 3)
+    with compilations() as seen:
+        for _ in range(2):
+            found = runner.map(affine, np.float32(2), iter(BATCHES[:count]), 5)
+            assert [x.tolist() for x in found] == [(2 * x + 5).tolist() for x in BATCHES[:count]]
+    assert sum("backend_compile" in event for event in seen) == min(count, 3)
 
 
 def test_a_cpu_runs_two_batches_at_once():
     both = threading.Barrier(2, timeout=60)
 
     def meet(x):
-        return np.full(x.shape, both.wait(), np.float32)
+        return np.full(x.shape, both.wait() if np.any(x) else 0, np.float32)
 
-    found = Runner(mesh(), 2).map(through(meet), None, BATCHES[:1] * 2)
+    runner, function = Runner(mesh(), 2), through(meet)
+    runner(function, None, BATCHES[0])  # JAX runs a shape's first call alone.
+    found = runner.map(function, None, [BATCHES[3]] * 2)
     assert sorted(x[0, 0] for x in found) == [0, 1]
 
 
@@ -54,8 +57,22 @@ def test_a_stop_leaves_the_other_batches_unrun_and_no_thread_behind():
 
     with pytest.raises(Interrupted):
         list(Runner(mesh(), 2, poll).map(through(note), None, BATCHES))
-    assert 0 < len(ran) < len(BATCHES) / 2
+    assert len(ran) in (1, 2)
     assert set(threading.enumerate()) <= threads
+
+
+def test_closing_drops_the_queued_batches():
+    ran = []
+
+    def slow(x):
+        ran.append(x)
+        time.sleep(1)
+        return x
+
+    found = Runner(mesh(), 2).map(through(slow), None, BATCHES[:1] * 30)
+    next(found)
+    found.close()
+    assert len(ran) <= 6  # Nine had been queued.
 
 
 def test_a_batchs_error_reaches_the_caller():

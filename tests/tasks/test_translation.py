@@ -2,6 +2,7 @@ import io
 import json
 import sys
 
+import numpy as np
 import pytest
 import sacrebleu
 from support import build, mesh, randomised, run, tiny
@@ -49,22 +50,28 @@ def test_a_large_batch_finished_in_groups_gives_the_same_outputs(erratic):
 def test_a_long_job_gives_the_outputs_of_a_short_one(erratic, changes):
     (task, params), changes = erratic, changes | {"decode.extra_length": 16}
     search, translate = Search.of(t5x_lite.get_config(task.config, changes)), task.translator
-    sources = [ids[: 1 + at] for at, ids in enumerate(task.encode_sources(LINES))]
-    plain, staged = Runner(mesh(), 4), Runner(mesh(), 16)
-    assert staged.is_long_job(47 * len(sources))
-    expected = [best for (best,) in translate(plain, params, sources, search)] * 47
-    found = [best for (best,) in translate(staged, params, sources * 47, search)]
+    sources = np.random.default_rng(0).integers(4, 200, (512, 6)).tolist()
+    plain, staged = Runner(mesh(), 19), Runner(mesh(), 16)
+    assert staged.is_long_job(len(sources)) and not plain.is_long_job(len(sources))
+    expected, found = (
+        [best for (best,) in translate(runner, params, sources, search)]
+        for runner in (plain, staged)
+    )
+    assert len({x.text for x in expected}) > 20
     assert [x.text for x in found] == [x.text for x in expected]
     assert [x.score for x in found] == pytest.approx([x.score for x in expected], rel=1e-3)
 
 
 def test_unknown_tokens_are_left_out_and_counted(erratic, logs):
     task, _ = erratic
-    (ids,), runner = task.vocab.encode_batch(["Der Hund"]), Runner(mesh(), 1)
+    (ids,) = task.vocab.encode_batch(["Der Hund"])
     tokens = [task.vocab.unk_id, *ids, task.vocab.unk_id]
 
-    runner.map = lambda *args: [([[tokens]], [[len(tokens)]], [[0.0]])]
-    ((best,),) = task.translator(runner, None, [ids], Search.of(task.config))
+    class Fixed(Runner):
+        def __call__(self, *args):
+            return [[tokens]], [[len(tokens)]], [[0.0]]
+
+    ((best,),) = task.translator(Fixed(mesh(), 1), None, [ids], Search.of(task.config))
     assert best.text == "Der Hund"
     assert "2 unknown token(s)" in logs.text
 
