@@ -61,7 +61,7 @@ def run(
 
     def stage(position: Array, state: Any, split: Split | None) -> Any:
         if split is None:
-            return advance(position, state, length)[1]._replace(cache=None)
+            return advance(position, state, length)[1]
 
         def go_on(part: Any) -> Any:
             return stage(position, part._replace(cache=split.grow(part.cache)), split.then)
@@ -75,10 +75,10 @@ def run(
         parts = jnp.argsort(~unfinished).reshape(-1, size)
 
         def finish(index: Array, results: Any) -> Any:
-            part = go_on(jax.tree.map(lambda x: x[parts[index]], state))
+            part = go_on(jax.tree.map(lambda x: x[parts[index]], state))._replace(cache=None)
             return jax.tree.map(lambda x, new: x.at[parts[index]].set(new), results, part)
 
         count = -(-unfinished.sum() // size)
         return jax.lax.fori_loop(0, count, finish, state._replace(cache=None))
 
-    return stage(jnp.int32(0), state, split) if split else advance(jnp.int32(0), state, length)[1]
+    return stage(jnp.int32(0), state, split)

@@ -120,6 +120,15 @@ class Translator:
             seeds[row] = zlib.crc32(np.array(ids, np.int32).tobytes(), search.seed)
         return {"inputs": one_per_row(sources, size), "caps": caps, "seeds": seeds}
 
+    def _hypotheses(self, row: Outputs) -> tuple[list[Hypothesis], int]:
+        """One source's outputs as text, and how many unknown tokens that leaves out."""
+        vocab, hypotheses, unknown = self._vocab(), [], 0
+        for tokens, length, score in zip(*row, strict=True):
+            known = [token for token in tokens[:length] if token != vocab.unk_id]
+            unknown += length - len(known)
+            hypotheses.append(Hypothesis(vocab.decode(known).replace("\n", " "), float(score)))
+        return hypotheses, unknown
+
     def __call__(
         self, runner: Runner, params: Params, sources: Sequence[Sequence[int]], search: Search
     ) -> list[list[Hypothesis]]:
@@ -137,12 +146,8 @@ class Translator:
         with contextlib.closing(runner.map(self.decode, params, batches, search)) as decoded:
             for (indices, _), outputs in zip(buckets, decoded, strict=True):
                 for at, *row in zip(indices, *outputs, strict=False):
-                    results[places[at]] = []
-                    for tokens, length, score in zip(*row, strict=True):
-                        known = [token for token in tokens[:length] if token != vocab.unk_id]
-                        unknown += length - len(known)
-                        text = vocab.decode(known).replace("\n", " ")
-                        results[places[at]].append(Hypothesis(text, float(score)))
+                    results[places[at]], left_out = self._hypotheses(Outputs(*row))
+                    unknown += left_out
         if unknown:
             log.warning("%d unknown token(s) left out of the output.", unknown)
         return results
