@@ -12,6 +12,7 @@ from t5x_lite.config import Config
 from t5x_lite.data.batches import BatchOrder
 from t5x_lite.errors import UserError
 from t5x_lite.inference.runner import Params
+from t5x_lite.ops.precision import cpu_gains_from_bfloat16
 from t5x_lite.tasks.objective import Sums
 from t5x_lite.tasks.task import Task
 from t5x_lite.training import controls, optimizers, parameters
@@ -68,6 +69,17 @@ def _stacks_to_scan(task: Task, params: Params, mesh: Mesh) -> list[tuple[str, .
     return [x.names for x in task.stacks if x.built_in and (large or len(x.names) > _DEEP)]
 
 
+def _matmul_precision(task: Task, mesh: Mesh) -> str:
+    """Returns what the step rounds the inputs of its float32 products to, if anything."""
+    config, rounds = task.config, task.config.train.bfloat16_products
+    if rounds is None and config.model.dtype == "auto" and mesh.devices.flat[0].platform == "cpu":
+        rounds = cpu_gains_from_bfloat16(task.shape.hidden_size)
+    if rounds and task.options.dtype == "float32":
+        log.info("Training rounds the inputs of matrix products to bfloat16")
+        return "bfloat16"
+    return "tensorfloat32" if config.train.tf32 else ""
+
+
 class TaskTrainer(Trainer):
     """The trainer of a task, for a run of `steps` updates."""
 
@@ -91,9 +103,8 @@ class TaskTrainer(Trainer):
         optimizer = controls.added_to(
             optimizer, trained, config.optimizer.layer_decay, config.train.ema
         )
-        options = StepOptions(
-            config.seed, config.train.microbatches, config.optimizer.clip_norm, config.train.tf32
-        )
+        keys, precision = config.train, _matmul_precision(task, mesh)
+        options = StepOptions(config.seed, keys.microbatches, config.optimizer.clip_norm, precision)
         stacks = _stacks_to_scan(task, params, mesh)
         super().__init__(task.loss, optimizer, params, mesh, task.axes, adapter, options, stacks)
 

@@ -60,7 +60,8 @@ class StepOptions:
     seed: int = 0  # Of dropout, and of LoRA's first factors.
     microbatches: int = 1
     clip_norm: float = 0.0  # The largest global norm of the gradients, or 0 for no clipping.
-    tf32: bool = False  # Whether a GPU may round the inputs of float32 products.
+    # What the inputs of float32 products are rounded to: "tensorfloat32", "bfloat16" or nothing.
+    matmul_precision: str = ""
 
 
 class Trainer:
@@ -116,7 +117,8 @@ class Trainer:
             return self.loss(stacks.for_model(params), batch, seed)
 
         trained, seed = adapter.trained(state.params), derive(jnp.uint32(options.seed), state.step)
-        with jax.default_matmul_precision("tensorfloat32") if options.tf32 else nullcontext():
+        precision = options.matmul_precision
+        with jax.default_matmul_precision(precision) if precision else nullcontext():
             grads, sums = gradients(loss, trained, batch, seed, options.microbatches)
         norm = optax.tree.norm(grads)
         if limit := options.clip_norm:

@@ -6,6 +6,12 @@ KEYS = {
     "train.tf32": resumable(
         False, "Let a GPU use TF32 for the training step's float32 products.", before=False
     ),
+    "train.bfloat16_products": resumable(
+        bool,
+        "Round the inputs of the training step's float32 products to bfloat16. Default: with "
+        "`model.dtype=auto`, on a CPU with AVX-512 BF16, from a width of 128.",
+        before=False,
+    ),
     "mesh.data": resumable(
         -1, "Data parallelism: devices that split the batch; -1 takes those left over.", low=-1
     ),
