@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 
@@ -116,3 +117,16 @@ def test_predict_fills_each_mask(trained, tmp_path, capsys):
     assert " Hund sieht" in answer["text"]
     with pytest.raises(t5x_lite.UserError, match=r"Instance 1: .* \[MASK\]s, not 0"):
         t5x_lite.load(trained("masked_lm")).predict(["[MASK]", "nothing to fill"])
+
+
+def test_evaluation_masks_15_percent_whatever_training_does():
+    shares, scored = [], []
+    for rate in (0.15, 0.4):
+        task, data = build(tiny("masked_lm", mlm__rate=rate))
+        rows = next(task.eval_rows(data.store, 64))
+        scored.append(task.batch(data.store, rows))
+        trained_on = task.batch(data.store, dataclasses.replace(rows, draws=1))
+        shares.append(trained_on["masked_weights"].sum() / scored[0]["masked_weights"].sum())
+        assert task.blank_batch(64)["masked_ids"].shape == trained_on["masked_ids"].shape
+    np.testing.assert_equal(*scored)
+    assert shares == pytest.approx([1, 0.4 / 0.15], rel=0.2)

@@ -149,7 +149,13 @@ KEYS = {
         when=TASK,
         before=None,
     ),
-    "mlm.rate": Key(0.15, "The share of tokens to predict.", low=0.001, below=1, when=TASK),
+    "mlm.rate": Key(
+        0.15,
+        "The share of tokens to predict in training. Evaluation always masks 15%.",
+        low=0.001,
+        below=1,
+        when=TASK,
+    ),
     "mlm.whole_word": Key(False, "Mask all pieces of a word together.", when=TASK),
     "mlm.documents": Key(False, "Join lines into documents, which end at blank lines.", when=TASK),
     "mlm.next_sentence": Key(

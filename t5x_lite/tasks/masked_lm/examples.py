@@ -17,6 +17,8 @@ from t5x_lite.errors import UserError
 from t5x_lite.inference.runner import Batch
 from t5x_lite.tasks.encoder_task import EncoderExamples
 
+EVAL_RATE = 0.15  # Whatever training masks, so that the losses of any two runs compare.
+
 
 def read_lines(source: Source, counts: Counter[str], column: str, documents: bool) -> Iterator[str]:
     return source.lines(Column((column or "text",), "data.text_column"), counts, documents)
@@ -28,7 +30,7 @@ class MaskedLmExamples(EncoderExamples):
     fields = {"tokens": "int32", "types": "int8", "label": "float32"}
 
     text_column: str = ""
-    rate: float = 0.15  # The share of tokens to predict.
+    rate: float = 0.15  # The share of tokens to predict in training.
     whole_word: bool = False
     max_predictions: int | None = None  # In a row.
     documents: bool = False  # Whether lines are joined up to the next empty one.
@@ -103,10 +105,13 @@ class MaskedLmExamples(EncoderExamples):
             yield {**sentences.join(self.vocab, first, second, self.length), "label": [label]}
 
     def batch(self, store: Store, rows: Rows) -> Batch:
-        vocab = self.vocab
+        vocab, rate, slots = self.vocab, self.rate, self.max_predictions
+        # Only training rows have draws. A blank batch has no store, and stands for one of those.
+        if rate != EVAL_RATE and len(store) and not np.any(rows.draws):
+            rate, slots = EVAL_RATE, None
         masker = Masker(
-            rate=self.rate,
-            max_predictions=self.max_predictions or math.ceil(self.rate * self.length / 6) * 8,
+            rate=rate,
+            max_predictions=slots or math.ceil(rate * self.length / 6) * 8,
             mask_id=self.mask_id,
             special_ids=vocab.special_ids,
             vocab_size=vocab.size,
