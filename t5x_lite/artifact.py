@@ -1,7 +1,7 @@
 """A stored model, described in the same way for every file format."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from t5x_lite.config import Config
 from t5x_lite.config.shape import Shape
+from t5x_lite.errors import UserError
 from t5x_lite.vocab import Vocab
 
 # Parameters with one entry a token. They are padded in a run and nowhere else.
@@ -21,12 +22,14 @@ class Weights(NamedTuple):
 
 
 class Engine(NamedTuple):
-    """The files and settings that a CTranslate2 export has in place of weights."""
+    """The files and settings that an export for another library has in place of weights."""
 
+    name: str  # CTranslate2 or ONNX.
     read_files: Callable[[], dict[str, bytes]]
     quantization: str | None
-    positions: int | None  # The length of its table of sinusoids, if it has one.
+    positions: int | None = None  # The length of its table of sinusoids, if it has one.
     shortlisted: Sequence[Any] = ()  # The directions that its shortlist covers, if it has one.
+    fixed: Mapping[str, Any] = {}  # The config keys that are built into its files.
 
 
 @dataclass
@@ -48,6 +51,14 @@ class Artifact:
     @functools.cached_property
     def vocab(self) -> Vocab | None:
         return self.read_vocab()
+
+    def refusal(self, what: str) -> UserError:
+        """Returns the error for something that an export with an `engine` cannot do."""
+        assert self.engine
+        return UserError(
+            f"{self.name} is an export for {self.engine.name}, which only predicts: it cannot "
+            f"{what}. Use the model that it was exported from."
+        )
 
     def preload(self) -> Weights | None:
         """Reads the weights now. The next call of `read_weights` reuses them."""

@@ -219,7 +219,7 @@ def opened(folder, **overrides):
     from support import mesh
 
     from t5x_lite import tasks
-    from t5x_lite.api.model import open_model
+    from t5x_lite.api.opening import open_model
     from t5x_lite.training import parameters
 
     model = open_model(folder, None, overrides, trust_task=True)

@@ -22,6 +22,7 @@ NEEDS = {
     "cuda": "train --config=demo --workdir=gpu --config.hosts.platform=gpu",
     "cuda12": "train --config=demo --workdir=gpu --config.hosts.platform=gpu",
     "gcs": f"export {RUN} gs://bucket/model",
+    "onnx": "export classifier out --format=onnx",
     "plot": f"compare {RUN} --plot=curves.png",
     "rouge": f"eval --workdir={RUN} --config.eval.rouge=true",
     "serve": f"serve {RUN} --port=0",

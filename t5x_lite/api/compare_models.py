@@ -9,7 +9,8 @@ from typing import Any
 
 from t5x_lite import config as configs
 from t5x_lite.api import compare
-from t5x_lite.api.model import Model, Overrides, load
+from t5x_lite.api.model import Model, load
+from t5x_lite.api.opening import Overrides
 from t5x_lite.api.predict import instance_of
 from t5x_lite.artifact import Artifact
 from t5x_lite.errors import UserError

@@ -10,12 +10,13 @@ from flax.traverse_util import flatten_dict
 
 from t5x_lite import config as configs
 from t5x_lite import tasks
-from t5x_lite.api.model import Overrides, check_trust, exported_task, join_ensemble, open_model
+from t5x_lite.api.engines import open_export
+from t5x_lite.api.opening import Overrides, check_trust, join_ensemble, open_model
 from t5x_lite.artifact import VOCAB_TABLES, Artifact
 from t5x_lite.config.keys import KEYS
+from t5x_lite.config.shape import ENCODER
 from t5x_lite.errors import UserError
 from t5x_lite.inference.runner import Runner
-from t5x_lite.interop import ctranslate2
 from t5x_lite.interop.ctranslate2 import generator
 from t5x_lite.io import files
 from t5x_lite.runs import scoring, setup
@@ -26,6 +27,7 @@ from t5x_lite.runtime import devices, hosts, process
 from t5x_lite.runtime.logs import show_logs
 from t5x_lite.runtime.signals import StopRequest
 from t5x_lite.tasks.examples import EvalSet
+from t5x_lite.tasks.translation import Translation
 from t5x_lite.training import parameters
 
 log = logging.getLogger(__name__)
@@ -73,7 +75,8 @@ def _open(
     checkpoint = checkpoint or configs.as_mapping(overrides).get("eval.checkpoint")
     model = open_model(workdir, checkpoint, (), trust_task=True)
     # What CTranslate2 imposed on an export must not pass for a generation config.
-    imposed = [f"decode.{key}" for key in generator.NEAREST] if model.engine else []
+    searched = model.engine and model.shape.kind != ENCODER
+    imposed = [f"decode.{key}" for key in generator.NEAREST] if searched else []
     unset = {key: KEYS[key].before for key in imposed}
     setup.inherit(config, configs.override(model.config, unset) if unset else model.config)
     for key in set(imposed) - configs.chosen(config):
@@ -109,17 +112,20 @@ def _sets(task: tasks.Task, workdir: files.PathLike | None = None) -> list[EvalS
 
 
 @devices.cpu_only()
-def _evaluate_ctranslate2(model: Artifact) -> scoring.Results:
+def _evaluate_export(model: Artifact) -> scoring.Results:
+    assert model.engine
     if (platform := model.config.hosts.platform) not in ("", "cpu"):
-        raise ctranslate2.refusal(model.name, f"run on hosts.platform={platform}")
+        raise model.refusal(f"run on hosts.platform={platform}")
     show_logs()
-    task = exported_task(model)
+    runner: Any
+    task, runner = open_export(model)
     sets = _sets(task)
-    log.info("A CTranslate2 export gives no loss: only its translations are scored.")
+    if isinstance(task, Translation):
+        log.info("A CTranslate2 export gives no loss: only its translations are scored.")
     with StopRequest() as stop:
-        runner: Any = generator.ExportRunner(task.config.eval.batch_size, stop.check)
+        runner.poll = stop.check
         evaluations = scoring.score(task, runner, {}, sets)
-    folder = files.path(workdirs.default(task.config)) / "outputs" / "ctranslate2"
+    folder = files.path(workdirs.default(task.config)) / "outputs" / model.engine.name.lower()
     scoring.save_outputs(task, evaluations, folder)
     return scoring.results(evaluations)
 
@@ -150,8 +156,8 @@ def evaluate(
     assert not isinstance(config, str)
     if model and model.engine:
         if ensemble:
-            raise ctranslate2.refusal(model.name, "join an ensemble")
-        return _evaluate_ctranslate2(model)
+            raise model.refusal("join an ensemble")
+        return _evaluate_export(model)
     mesh = process.start(config)
     if model and workdir is not None:
         model.preload()  # Read now, since a run that is still training deletes old checkpoints.

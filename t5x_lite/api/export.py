@@ -2,22 +2,27 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+
+import jax
 
 from t5x_lite import config as configs
-from t5x_lite import progress, tasks
-from t5x_lite.api.model import Overrides, open_model
+from t5x_lite import progress, sharding, tasks
+from t5x_lite.api.opening import Overrides, open_model
 from t5x_lite.artifact import Artifact, Weights
 from t5x_lite.errors import UserError
-from t5x_lite.interop import ctranslate2, huggingface
+from t5x_lite.interop import ctranslate2, huggingface, onnx
 from t5x_lite.interop.ctranslate2 import generator
 from t5x_lite.interop.ctranslate2 import shortlist as shortlists
 from t5x_lite.interop.huggingface import peft_writer
+from t5x_lite.interop.onnx import graph
 from t5x_lite.interop.tensorflow import saved_model
 from t5x_lite.io import files
 from t5x_lite.runs.data import datasets
 from t5x_lite.runs.storage import native
 from t5x_lite.runtime import devices
 from t5x_lite.tasks.translation import Translation
+from t5x_lite.training import parameters
 
 
 def _shortlist(model: Artifact, data: bool | str) -> shortlists.Shortlist:
@@ -56,10 +61,23 @@ def _write_ctranslate2(
     quantize: str | None = None,
     shortlist: bool | str = False,
 ) -> None:
-    ctranslate2.check(model, quantize)
+    ctranslate2.check(model)
     positions = generator.positions_needed(generator.adapt(model))
     built = _shortlist(model, shortlist) if shortlist else None
     ctranslate2.write(folder, model, weights, quantize, positions, built)
+
+
+def _write_onnx(
+    folder: files.Path, model: Artifact, weights: Weights, quantize: str | None = None
+) -> None:
+    onnx.check(model)
+    model.config = configs.override(configs.load(model.config), {"model.dtype": "auto"})
+    plain = {"model.remat": False, "model.scan": "false", "model.attention": "plain"}
+    config = configs.override(model.config, plain)
+    task = tasks.find(config.task)(config, replace(model, read_weights=lambda: weights), "cpu")
+    mesh = sharding.make_mesh(configs.defaults().mesh, jax.devices("cpu")[:1])
+    params = jax.device_get(parameters.create(task, mesh, complete=True))
+    onnx.write(folder, model, graph.build(task, params, quantize), quantize)
 
 
 WRITERS: dict[str, Callable[..., None]] = {
@@ -68,6 +86,7 @@ WRITERS: dict[str, Callable[..., None]] = {
     "peft": peft_writer.write,
     "saved_model": saved_model.write,
     "ctranslate2": _write_ctranslate2,
+    "onnx": _write_onnx,
 }
 
 
@@ -93,8 +112,10 @@ def export(
     """
     if format not in WRITERS:
         raise UserError(f"No export format {format!r}. Choose from {', '.join(WRITERS)}.")
-    if quantize and format != "ctranslate2":
-        raise UserError(f"The format {format} is not quantised. Add --format=ctranslate2.")
+    if quantize and format not in ("ctranslate2", "onnx"):
+        raise UserError(f"The format {format} is not quantised. Add --format=ctranslate2 or onnx.")
+    if quantize not in (None, "int8"):
+        raise UserError(f"No quantisation {quantize!r}. Choose from int8.")
     if shortlist and format != "ctranslate2":
         raise UserError(f"The format {format} has no shortlist. Add --format=ctranslate2.")
     check_empty(out)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from t5x_lite import config as configs
-from t5x_lite.api.model import Model, Overrides, open_model
+from t5x_lite.api.model import Model
+from t5x_lite.api.opening import Overrides, open_model
 from t5x_lite.api.predict import answers
 from t5x_lite.artifact import Artifact
 from t5x_lite.data import glue

@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 
 from t5x_lite import config as configs
 from t5x_lite import parts, tasks
-from t5x_lite.api.model import Model, join_ensemble, load, open_model
+from t5x_lite.api.model import Model, load
+from t5x_lite.api.opening import join_ensemble, open_model
 from t5x_lite.artifact import Artifact
 from t5x_lite.data import label_names
 from t5x_lite.data.schema import Schema

@@ -32,7 +32,7 @@ COMMANDS = {
     "predict": "add predictions to a table or text file, or answer JSON instances",
     "submit": "write the files of a GLUE submission",
     "bleu": "score translations with sacrebleu",
-    "export": "write a model in our format, Hugging Face's, CTranslate2's or as a SavedModel",
+    "export": "write a model in our format, or for Hugging Face, CTranslate2, ONNX or TensorFlow",
     "serve": "answer predictions over HTTP",
     "legacy": "run the TensorFlow tutorials' commands",
 }

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _saved_config(args: argparse.Namespace) -> configs.Config:
-    from t5x_lite.api.model import check_trust
+    from t5x_lite.api.opening import check_trust
     from t5x_lite.io import files
     from t5x_lite.runs.storage import native
 

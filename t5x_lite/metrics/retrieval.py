@@ -1,7 +1,7 @@
 """Scores how well each query retrieves its own document among all the documents of a set."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy  # It imports a submodule only when that is used.
 
 _BLOCK = 2**24  # Similarities in memory at a time.
 _NORM_ORDERS = {"euclidean": 2, "manhattan": 1}  # A distance is negated to give a similarity.
@@ -16,7 +16,7 @@ def paired(first: np.ndarray, second: np.ndarray, similarity: str) -> np.ndarray
 
 def _all_pairs(first: np.ndarray, second: np.ndarray, similarity: str) -> np.ndarray:
     if similarity in _NORM_ORDERS:
-        return -cdist(first, second, "minkowski", p=_NORM_ORDERS[similarity])
+        return -scipy.spatial.distance.cdist(first, second, "minkowski", p=_NORM_ORDERS[similarity])
     return first @ second.T
 
 

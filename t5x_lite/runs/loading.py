@@ -2,7 +2,7 @@
 
 from t5x_lite.artifact import Artifact, Weights
 from t5x_lite.errors import UserError
-from t5x_lite.interop import ctranslate2, huggingface, t5x, tensorflow
+from t5x_lite.interop import ctranslate2, huggingface, onnx, t5x, tensorflow
 from t5x_lite.interop.tensorflow import saved_model
 from t5x_lite.io import files
 from t5x_lite.runs.storage import checksums, native
@@ -38,11 +38,12 @@ def read(
 def _find(model: files.PathLike, checkpoint: str | None, cache_dir: str, task: str) -> Artifact:
     name, folder = str(model), files.path(model)
     if record := native.read_record(folder):
-        if ctranslate2.FOLDER not in record:
-            return native.read(folder, record, checkpoint)
-        if task:
-            raise ctranslate2.refusal(name, "be a run's init_from")
-        return ctranslate2.read(folder, record, checkpoint)
+        engines = {ctranslate2.FOLDER: ctranslate2.read, onnx.ENTRY: onnx.read}
+        reader = next((engines[entry] for entry in engines if entry in record), native.read)
+        found = reader(folder, record, checkpoint)
+        if found.engine and task:
+            raise found.refusal("be a run's init_from")
+        return found
     if (folder / ctranslate2.WEIGHTS).exists() and any(folder.glob("*_vocabulary.*")):
         raise UserError(
             f"{name} holds only CTranslate2's own files, without our vocabulary and settings. Name "
@@ -53,8 +54,8 @@ def _find(model: files.PathLike, checkpoint: str | None, cache_dir: str, task: s
         return t5x.read(name, file)
     if checkpoint not in (None, "latest"):
         raise UserError(f"{name} is no work directory: it has no checkpoint {checkpoint!r}.")
-    if not described and (found := tensorflow.find(name)):
-        return tensorflow.read(name, found)
+    if not described and (prefix := tensorflow.find(name)):
+        return tensorflow.read(name, prefix)
     if (folder / saved_model.GRAPH).exists():
         raise UserError(
             f"{name} is a SavedModel, which only TensorFlow runs. Name the job directory or the "

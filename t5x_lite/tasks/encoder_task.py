@@ -1,7 +1,7 @@
 """What the tasks on an encoder share: rows of texts or pairs, and reading long texts in windows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from t5x_lite.data.sentences import Tokens, Windowed
 from t5x_lite.data.source import Features, Source, numeric_features
 from t5x_lite.data.store import Store
 from t5x_lite.errors import UserError
-from t5x_lite.inference.runner import Batch
+from t5x_lite.inference.runner import Batch, Params
 from t5x_lite.inference.tracing import one_example
 from t5x_lite.models.family import Encoder
 from t5x_lite.tasks.examples import Examples
@@ -126,6 +126,7 @@ class EncoderTask(Task, EncoderExamples):
     """A task that runs on any encoder, and trains a WordPiece vocabulary."""
 
     runs_on = Encoder
+    engine: Callable[[Batch], np.ndarray] | None = None  # In an ONNX export: the module's stand-in.
 
     def __init__(self, config: Config, model: Artifact, platform: str) -> None:
         shape, length = model.shape, config.data.max_length
@@ -135,6 +136,11 @@ class EncoderTask(Task, EncoderExamples):
                 f"{shape.max_positions} positions."
             )
         super().__init__(config, model, platform)
+
+    def apply(self, params: Params, *args: Any, method: Any, **options: Any) -> Any:
+        if self.engine:
+            return self.engine(args[0])
+        return super().apply(params, *args, method=method, **options)
 
     @classmethod
     def train_vocab(cls, config: Config, texts: Sequence[str]) -> Vocab:

@@ -127,7 +127,7 @@ def test_fine_tuning_adds_the_characters_that_its_data_needs(trained, tmp_path):
 
 
 def test_members_of_an_ensemble_translate_between_the_same_languages(trained):
-    from t5x_lite.api.model import _check_member
+    from t5x_lite.api.opening import _check_member
 
     first = t5x_lite.load(trained("translation")).task
     other = copy.copy(first)

@@ -8,7 +8,7 @@ import sacrebleu
 from support import ROOT, build, mesh, randomised, run, tiny
 
 import t5x_lite
-from t5x_lite.api.model import open_model
+from t5x_lite.api.opening import open_model
 from t5x_lite.cli.main import main
 from t5x_lite.inference.runner import Runner
 from t5x_lite.io.sources import synthetic

@@ -6,7 +6,7 @@ import pytest
 from support import ROOT, tiny
 
 import t5x_lite
-from t5x_lite.api.model import open_model
+from t5x_lite.api.opening import open_model
 from t5x_lite.errors import UserError
 from t5x_lite.runs import preflight
 

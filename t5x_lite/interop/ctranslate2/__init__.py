@@ -11,12 +11,11 @@ from t5x_lite.errors import UserError, import_extra
 from t5x_lite.interop.ctranslate2 import spec as ct2_spec
 from t5x_lite.interop.ctranslate2.shortlist import Direction, Shortlist
 from t5x_lite.io import files
-from t5x_lite.runs.storage import native
+from t5x_lite.runs.storage import engine_exports, native
 
 FOLDER = "ctranslate2"  # The subfolder, and the entry for it in our config.json.
 CONFIG, TOKENS, WEIGHTS = "config.json", "shared_vocabulary.json", "model.bin"  # In that folder.
 VMAP = "vmap.txt"  # Its name for a shortlist.
-QUANTIZATIONS = ("int8",)
 _SINUSOIDS = 1024  # The least number of positions that an export holds.
 
 
@@ -24,16 +23,7 @@ def library(module: str = "ctranslate2") -> Any:
     return import_extra(module, "ctranslate2", "A CTranslate2 export")
 
 
-def refusal(name: str, what: str) -> UserError:
-    return UserError(
-        f"{name} is a CTranslate2 export, which only translates: it cannot {what}. "
-        "Use the model that it was exported from."
-    )
-
-
-def check(model: Artifact, quantize: str | None = None) -> None:
-    if quantize not in (None, *QUANTIZATIONS):
-        raise UserError(f"No quantisation {quantize!r}. Choose from {', '.join(QUANTIZATIONS)}.")
+def check(model: Artifact) -> None:
     ct2_spec.check(model.shape)
     if model.config.task not in ("translation", "span_corruption"):
         raise UserError(
@@ -98,40 +88,13 @@ def write(
     native.write_record(folder, model, weights=model.version, **{FOLDER: entry})
 
 
-def _read_checked(file: files.Path, digest: str) -> bytes:
-    """CTranslate2 trusts its files: damage would crash the process, or change the outputs."""
-    if not file.exists():
-        raise UserError(f"{file} is missing. Copy the whole export, or export the model again.")
-    if hashlib.sha256(content := files.read_bytes(file)).hexdigest() != digest:
-        raise UserError(
-            f"{file} is damaged or was edited: it does not match its checksum in the export's "
-            f"{native.RECORD}. Put back the file as it was written, or export the model again."
-        )
-    return content
-
-
 def read(folder: files.Path, record: dict[str, Any], checkpoint: str | None) -> Artifact:
     model = native.describe(folder, record)
-    native.refuse_other_checkpoints(model, checkpoint)
-    try:
-        entry = record[FOLDER]
+    with engine_exports.entry_of(folder, record, FOLDER) as entry:
         quantization, positions = entry["quantization"], entry["positions"]
         shortlisted = [Direction(**fields) for fields in entry.get("shortlist", ())]
         names = [CONFIG, TOKENS, WEIGHTS, *([VMAP] if shortlisted else [])]
         digests = {name: entry["sha256"][name] for name in names}
-    except (KeyError, TypeError) as error:
-        raise UserError(
-            f"{folder / native.RECORD} is damaged: its {FOLDER!r} lacks {error}. Put back the file "
-            "as it was written, or export the model again."
-        ) from None
-
-    def read_files() -> dict[str, bytes]:
-        with files.bucket_faults(folder):
-            return {name: _read_checked(folder / FOLDER / name, x) for name, x in digests.items()}
-
-    def read_weights() -> Weights:
-        raise refusal(model.name, "give its weights back, to export or train them")
-
-    model.engine = Engine(read_files, quantization, positions, shortlisted)
-    model.read_weights, model.version = read_weights, "export"
-    return model
+    read_files = engine_exports.file_reader(folder / FOLDER, digests)
+    engine = Engine("CTranslate2", read_files, quantization, positions, shortlisted)
+    return engine_exports.with_engine(model, engine, checkpoint)

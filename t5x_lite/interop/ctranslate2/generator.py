@@ -9,10 +9,8 @@ import functools
 import itertools
 import json
 import logging
-import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from t5x_lite.data.store import chunks
 from t5x_lite.decoding.decode_loop import Outputs
 from t5x_lite.errors import UserError
 from t5x_lite.inference.decode_options import DecodeOptions
+from t5x_lite.inference.export_runner import cores
 from t5x_lite.inference.runner import Params, Runner, padded
 from t5x_lite.interop import ctranslate2
 
@@ -126,21 +125,6 @@ def adapt(model: Artifact) -> DecodeOptions:
     return options
 
 
-@dataclass
-class ExportRunner:
-    """Stands where a `Runner` would. CTranslate2 needs no devices and compiles nothing."""
-
-    rows: int  # In a batch.
-    poll: Callable[[], Any] = lambda: None  # Called before each batch; it may raise to stop.
-
-    def warm_up(self, work: Callable[[], Any]) -> None:
-        work()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class CTranslate2Generator:
     """Implements `inference.generator.Generator`. Its weights are the export's, not `params`."""
 
@@ -148,13 +132,13 @@ class CTranslate2Generator:
         assert model.engine and model.vocab
         self._model, self._engine, self._eos = model, model.engine, model.vocab.eos_id
         if (dtype := model.config.model.dtype) not in ("auto", "float32"):
-            raise ctranslate2.refusal(model.name, f"run in model.dtype={dtype}")
+            raise model.refusal(f"run in model.dtype={dtype}")
         ctranslate2.library()
         contents = model.engine.read_files()
         self._names = json.loads(contents[ctranslate2.TOKENS])
         self._ids = {name: token for token, name in enumerate(self._names)}
         # A batch a core is faster than all cores on each batch. The workers share the weights.
-        self._workers = self._open(contents, _cores())
+        self._workers = self._open(contents, cores())
         self._files = functools.cache(model.engine.read_files)  # Kept only if samples need them.
 
     def _open(self, contents: dict[str, bytes], workers: int) -> Any:
@@ -266,7 +250,7 @@ class CTranslate2Generator:
         options: DecodeOptions,
         lines: Sequence[int],
     ) -> Iterator[tuple[int, Outputs]]:
-        workers, count = self._workers, _cores()
+        workers, count = self._workers, cores()
         size = min(runner.rows, -(-len(sources) // count))
         if options.temperature and sources:
             # A worker reads the seed once, and which of several gets a batch is left to chance.

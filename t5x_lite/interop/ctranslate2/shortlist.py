@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy  # It imports a submodule only when that is used.
 
 from t5x_lite.errors import UserError
 from t5x_lite.vocab import Vocab
@@ -83,7 +83,7 @@ def sample(pairs: Iterable[tuple[Ids, Ids]], source_end: Ids, output_start: Ids)
     return Corpus(sources, targets, Direction(shared, list(source_end), list(output_start)))
 
 
-def _occurrences(texts: Sequence[np.ndarray], size: int) -> scipy.sparse.csr_array:
+def _occurrences(texts: Sequence[np.ndarray], size: int) -> "scipy.sparse.csr_array":
     """Returns [texts, size], with a 1 where a text has a token."""
     ids, ends = np.concatenate(texts), np.cumsum([0, *map(len, texts)])
     found = scipy.sparse.csr_array((np.ones(len(ids), np.float32), ids, ends), (len(texts), size))

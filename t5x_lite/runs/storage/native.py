@@ -17,7 +17,8 @@ from t5x_lite.runs.storage import checkpoints, checksums, tensors
 
 log = logging.getLogger(__name__)
 # Version 1 has no checksums, 2 no `branch_scale` or CTranslate2 export, and 3 no decoder-only
-# models, language tags or shortlists. What they lack has a default, so one reader serves all.
+# models, language tags, shortlists or ONNX export. What they lack has a default, so one reader
+# serves all.
 FORMAT_VERSION = 4
 RECORD = "config.json"
 KEPT = "kept.safetensors"  # Weights of `init_from` that a run hands on, even if it never uses them.

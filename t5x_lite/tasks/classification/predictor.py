@@ -159,12 +159,17 @@ class ClassificationPredictor(Predictor, ClassificationExamples, ClassificationO
         """Returns [texts, outputs]. With several labels, a text has those of any of its windows."""
         rows = [{"segments": [1] * len(x["tokens"]), **x} for text in texts for x in text.examples]
         logits = np.zeros((len(rows), len(self.labels) or 1))
-        for indices, size in runner.buckets([len(row["tokens"]) for row in rows], self.length):
+        buckets = list(runner.buckets([len(row["tokens"]) for row in rows], self.length))
+
+        def batch(indices: list[int], size: tuple[int, int]) -> Batch:
             inputs = one_per_row([], size)
             for name in ID_INPUTS.values():
                 inputs[name] = padded([rows[at][name] for at in indices], size)
-            batch = {"inputs": inputs, "starts": np.zeros((size[0], 1), np.int32)}
-            logits[indices] = runner(self.logits, params, batch)[: len(indices), 0]
+            return {"inputs": inputs, "starts": np.zeros((size[0], 1), np.int32)}
+
+        outputs = runner.map(self.logits, params, (batch(*bucket) for bucket in buckets))
+        for (indices, _), found in zip(buckets, outputs, strict=True):
+            logits[indices] = found[: len(indices), 0]
         return encoder.pooled(logits, texts, largest=self.multi_label)
 
     def predict(self, runner: Runner, params: Params, parsed: Sequence[Any]) -> list[Any]:

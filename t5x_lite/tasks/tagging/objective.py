@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -20,8 +19,8 @@ class TaggingObjective(Objective):
     def build(self) -> Tagger:
         return Tagger(self.shape, self.options, self.family, outputs=len(self.labels))
 
-    def log_probabilities(self, params: Params, inputs: Batch) -> Float[Array, "rows length tags"]:
-        return jax.nn.log_softmax(self.apply(params, inputs, method="tag_logits"))
+    def logits(self, params: Params, inputs: Batch) -> Float[Array, "rows length tags"]:
+        return self.apply(params, inputs, method="tag_logits")
 
     def sums(self, module: Any, batch: Batch, seed: Seed) -> Sums:
         logits = module.tag_logits(batch["inputs"], seed)

@@ -32,7 +32,8 @@ class TaggingPredictor(Predictor, TaggingExamples, TaggingObjective):
     def _by_word(encoded: Sequence[Encoded], outputs: encoder.Outputs) -> list[np.ndarray]:
         """Returns each sentence's log-probabilities, as [words that have tokens, tags]."""
         columns = [each for sentence in encoded for each in sentence.columns]
-        found = {at: scores[columns[at]] for at, scores in outputs}
+        logits = ((at, row[columns[at]]) for at, row in outputs)
+        found = {at: x - np.logaddexp.reduce(x, axis=-1, keepdims=True) for at, x in logits}
         parts = (found[at] for at in range(len(columns)))
         return [np.concatenate([next(parts) for _ in sentence.columns]) for sentence in encoded]
 
@@ -48,7 +49,7 @@ class TaggingPredictor(Predictor, TaggingExamples, TaggingObjective):
         return tags, entities
 
     def evaluate(self, runner: Runner, params: Params, data: EvalSet) -> Evaluation:
-        head, rows = self.log_probabilities, self.eval_rows(data.store, runner.rows)
+        head, rows = self.logits, self.eval_rows(data.store, runner.rows)
         outputs = encoder.packed(runner, head, params, data.store, rows, self.inputs)
         predicted, true, lines, losses = [], [], [], list[float]()
         for encoded, scores in zip(data.texts, self._by_word(data.texts, outputs), strict=True):
@@ -98,7 +99,7 @@ class TaggingPredictor(Predictor, TaggingExamples, TaggingObjective):
     def predict(self, runner: Runner, params: Params, parsed: Sequence[Any]) -> list[Any]:
         encoded = [each for _, _, each in parsed]
         examples = [example for each in encoded for example in each.examples]
-        outputs = encoder.bucketed(runner, self.log_probabilities, params, examples, self.length)
+        outputs = encoder.bucketed(runner, self.logits, params, examples, self.length)
         pairs = zip(parsed, self._by_word(encoded, outputs), strict=True)
         return [list(self._spans(text, at, each, scores)) for (text, at, each), scores in pairs]
 
