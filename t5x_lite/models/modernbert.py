@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax.numpy as jnp
 
+from t5x_lite.config.keys.key import NEW_MODEL, Key
 from t5x_lite.config.shape import Style
 from t5x_lite.errors import UserError
 from t5x_lite.models.family import Encoder, Packed, Slots
@@ -61,6 +62,15 @@ class ModernBert(Encoder):
             "head_bias": False,
         },
     )
+    keys = {
+        "model.window": Key(
+            64,
+            "The tokens to either side that a local layer attends to.",
+            low=1,
+            before=64,
+            when=NEW_MODEL,
+        )
+    }
     optional = ("head",)
 
     def setup(self) -> None:
