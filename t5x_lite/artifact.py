@@ -30,6 +30,7 @@ class Engine(NamedTuple):
     positions: int | None = None  # The length of its table of sinusoids, if it has one.
     shortlisted: Sequence[Any] = ()  # The directions that its shortlist covers, if it has one.
     fixed: Mapping[str, Any] = {}  # The config keys that are built into its files.
+    published: bool = False  # Whether it was made from a published model, and reads text as that.
 
 
 @dataclass

@@ -21,6 +21,7 @@ from t5x_lite.io import files
 from t5x_lite.runs.data import datasets
 from t5x_lite.runs.storage import native
 from t5x_lite.runtime import devices
+from t5x_lite.tasks.question_answering import is_named_for_squad2
 from t5x_lite.tasks.translation import Translation
 from t5x_lite.training import parameters
 
@@ -121,5 +122,8 @@ def export(
     check_empty(out)
     found = open_model(model, checkpoint, overrides, trust_task=True)  # Nothing is imported.
     assert found.read_weights
+    qa = found.config.get("qa")
+    if qa and qa.no_answer_threshold is None and is_named_for_squad2(found):
+        qa.no_answer_threshold = 0.0  # The export has another name, and must still abstain.
     options = {key: x for key, x in {"quantize": quantize, "shortlist": shortlist}.items() if x}
     WRITERS[format](files.path(out), found, found.read_weights(), **options)

@@ -11,6 +11,7 @@ from t5x_lite.runs.storage.metric_log import MetricLog
 from t5x_lite.runs.storage.saver import Saver
 from t5x_lite.runtime import hosts
 from t5x_lite.tasks.examples import EvalSet
+from t5x_lite.tasks.masked_lm.examples import EVAL_RATE
 from t5x_lite.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,9 @@ def _conditions(task: Task, eval_sets: Sequence[EvalSet]) -> str:
         if key.startswith(("decode.", "eval."))
         and key not in ("eval.batch_size", "eval.checkpoint")
     }
+    mlm = task.config.mlm
+    if mlm.rate != EVAL_RATE or mlm.max_predictions:  # Format 3 masked its eval sets by these.
+        settings["masked"] = EVAL_RATE
     return files.fingerprint(contents, settings)
 
 

@@ -65,6 +65,10 @@ def reasons(task: Task) -> dict[str, str]:
         found["optimizer.muon_stacks"] = "it is for optimizer.name=muon"
     if config.optimizer.schedule != "wsd":
         found["optimizer.decay_steps"] = "it is for optimizer.schedule=wsd"
+    if task.options.dtype == "bfloat16":
+        found["train.bfloat16_products"] = "the whole model computes in bfloat16"
+    if config.train.bfloat16_products:
+        found["train.tf32"] = "train.bfloat16_products rounds further"
     if not config.lora.rank:
         found |= dict.fromkeys(("lora.alpha", "lora.targets"), "lora.rank is 0")
     if not (task.options.dropout or task.options.attention_dropout):

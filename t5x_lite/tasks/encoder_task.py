@@ -36,7 +36,8 @@ class EncoderExamples(Examples):
 
         To a model that was trained here it stays text, as it was in training.
         """
-        return self.model.version == "initial"
+        engine = self.model.engine
+        return engine.published if engine else self.model.version == "initial"
 
     @property
     def truncates(self) -> bool:

@@ -1,5 +1,6 @@
 """ONNX exports: the graph against transformers, and the folder as a MODEL against its original."""
 
+import json
 import shutil
 
 import numpy as np
@@ -161,3 +162,26 @@ def test_a_graph_that_was_converted_wrongly_is_not_written(exported, tmp_path, m
     with pytest.raises(UserError, match="differs from the model"):
         t5x_lite.export(exported("embedding") / "run", tmp_path / "out", "onnx")
     assert not (tmp_path / "out").exists()
+
+
+def test_an_export_of_a_published_model_reads_and_abstains_as_that_does(tmp_path):
+    import peers
+
+    peers.make(folder := tmp_path / "tiny-squad2", "bert", "question_answering")
+    short = {"data.max_length": 48, "qa.overlap": 8, "qa.max_question_length": 16}
+    original = t5x_lite.load(folder, overrides=short)
+    asked = [{"question": "the [SEP] king", "context": text} for text in peers.TEXTS[:20]]
+    for format in ("onnx", "native"):
+        t5x_lite.export(folder, tmp_path / format, format, overrides=short)
+        assert t5x_lite.load(tmp_path / format).task.threshold == original.task.threshold == 0
+    assert_same(t5x_lite.load(tmp_path / "onnx").predict(asked), original.predict(asked))
+
+
+def test_a_family_that_the_files_name_is_refused_without_being_imported(exported, tmp_path):
+    t5x_lite.export(exported("embedding") / "run", folder := tmp_path / "native")
+    record = json.loads((folder / "config.json").read_text())
+    del record["checksum"]
+    record["shape"]["architecture"] = record["config"]["model"]["architecture"] = "absent:Family"
+    (folder / "config.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="built-in families, and not for absent:Family"):
+        t5x_lite.export(folder, tmp_path / "out", "onnx")

@@ -121,12 +121,12 @@ def test_predict_fills_each_mask(trained, tmp_path, capsys):
 
 def test_evaluation_masks_15_percent_whatever_training_does():
     shares, scored = [], []
-    for rate in (0.15, 0.4):
-        task, data = build(tiny("masked_lm", mlm__rate=rate))
+    for changes in ({}, {"mlm__rate": 0.4}, {"mlm__max_predictions": 1}):
+        task, data = build(tiny("masked_lm", **changes))
         rows = next(task.eval_rows(data.store, 64))
         scored.append(task.batch(data.store, rows))
         trained_on = task.batch(data.store, dataclasses.replace(rows, draws=1))
         shares.append(trained_on["masked_weights"].sum() / scored[0]["masked_weights"].sum())
         assert task.blank_batch(64)["masked_ids"].shape == trained_on["masked_ids"].shape
-    np.testing.assert_equal(*scored)
-    assert shares == pytest.approx([1, 0.4 / 0.15], rel=0.2)
+        np.testing.assert_equal(scored[-1], scored[0])
+    assert shares[:2] == pytest.approx([1, 0.4 / 0.15], rel=0.2) and shares[2] < 0.5

@@ -7,10 +7,10 @@ import optax
 import pytest
 from support import build, mesh, tiny
 
-from t5x_lite import config as configs
 from t5x_lite import sharding
 from t5x_lite.ops import precision
 from t5x_lite.ops.products import linear
+from t5x_lite.runs import workdir
 from t5x_lite.runs.task_trainer import TaskTrainer
 from t5x_lite.training.step import StepOptions, Trainer
 
@@ -71,4 +71,4 @@ def test_auto_rounds_only_where_it_pays(has_it, changes, wanted, monkeypatch):
 def test_a_run_from_before_the_key_goes_on_without_rounding():
     stored = tiny().to_dict()
     del stored["train"]["bfloat16_products"]
-    assert configs.from_dict(stored).train.bfloat16_products is False
+    assert workdir.as_begun(tiny(), {"config": stored}).train.bfloat16_products is False

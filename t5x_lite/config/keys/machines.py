@@ -1,12 +1,12 @@
 """Keys for devices and hosts."""
 
-from t5x_lite.config.keys.key import resumable
+from t5x_lite.config.keys.key import Key, resumable
 
 KEYS = {
     "train.tf32": resumable(
         False, "Let a GPU use TF32 for the training step's float32 products.", before=False
     ),
-    "train.bfloat16_products": resumable(
+    "train.bfloat16_products": Key(
         bool,
         "Round the inputs of the training step's float32 products to bfloat16. Default: with "
         "`model.dtype=auto`, on a CPU with AVX-512 BF16, from a width of 128.",

@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any, NamedTuple
 
+from t5x_lite import parts
 from t5x_lite.artifact import Artifact, Engine
 from t5x_lite.errors import UserError, import_extra
 from t5x_lite.io import files
@@ -49,7 +50,8 @@ def read(folder: files.Path, record: dict[str, Any], checkpoint: str | None) -> 
     with engine_exports.entry_of(folder, record, ENTRY) as entry:
         quantization, digests = entry["quantization"], {GRAPH: entry["sha256"][GRAPH]}
     read_files = engine_exports.file_reader(folder, digests)
-    engine = Engine(NAME, read_files, quantization, fixed=_built_in(model))
+    published = record.get("weights") == "initial"
+    engine = Engine(NAME, read_files, quantization, fixed=_built_in(model), published=published)
     return engine_exports.with_engine(model, engine, checkpoint)
 
 
@@ -70,5 +72,8 @@ def check(model: Artifact) -> None:
             f"--format=onnx is for the tasks {', '.join(HEADS)}, and {model.name} is a "
             f"{model.config.task} model. For a translator, use --format=ctranslate2."
         )
+    for family in (model.shape.architecture, model.config.model.architecture):
+        if parts.is_outside(family):  # Converting it would run code that the model's files name.
+            raise UserError(f"--format=onnx is for the built-in families, and not for {family}.")
     for module in ("onnxruntime", "jax2onnx"):
         library(module)

@@ -104,14 +104,18 @@ class MaskedLmExamples(EncoderExamples):
             counts["truncated"] += sentences.full_length(self.vocab, first, second) > self.length
             yield {**sentences.join(self.vocab, first, second, self.length), "label": [label]}
 
+    def _slots(self, rate: float) -> int:
+        """Returns 4/3 of the predictions expected in a row, rounded up to a multiple of 8."""
+        return math.ceil(rate * self.length / 6) * 8
+
     def batch(self, store: Store, rows: Rows) -> Batch:
-        vocab, rate, slots = self.vocab, self.rate, self.max_predictions
+        vocab, rate, slots = self.vocab, self.rate, self.max_predictions or self._slots(self.rate)
         # Only training rows have draws. A blank batch has no store, and stands for one of those.
-        if rate != EVAL_RATE and len(store) and not np.any(rows.draws):
-            rate, slots = EVAL_RATE, None
+        if len(store) and not np.any(rows.draws):
+            rate, slots = EVAL_RATE, max(self.max_predictions or 0, self._slots(EVAL_RATE))
         masker = Masker(
             rate=rate,
-            max_predictions=slots or math.ceil(rate * self.length / 6) * 8,
+            max_predictions=slots,
             mask_id=self.mask_id,
             special_ids=vocab.special_ids,
             vocab_size=vocab.size,

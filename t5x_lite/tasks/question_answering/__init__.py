@@ -27,6 +27,11 @@ def _columns(config: Config) -> questions.ColumnNames:
     return questions.ColumnNames(data.context_column, data.question_column, data.label_column)
 
 
+def is_named_for_squad2(model: Artifact) -> bool:
+    """A published model's files do not say what it was trained on, but its name often does."""
+    return model.version == "initial" and bool(re.search(r"(?i)squad[-_]?v?2", model.name))
+
+
 class QuestionAnswering(EncoderTask, QuestionAnsweringPredictor):
     heads = ("span",)
     reads = ("data.label_column",)
@@ -58,9 +63,7 @@ class QuestionAnswering(EncoderTask, QuestionAnsweringPredictor):
         self.overlap, self.max_question_length = qa.overlap, qa.max_question_length
         self.max_answer_length, self.f1_unit = qa.max_answer_length, qa.f1_unit
         self.given_threshold = qa.no_answer_threshold
-        # A published model's files do not say what it was trained on, but its name often does.
-        is_published = model.version == "initial"
-        self.abstains = is_published and bool(re.search(r"(?i)squad[-_]?v?2", model.name))
+        self.abstains = is_named_for_squad2(model)
         self._answer_length = 0
         self.prediction_columns += ("truncated",) * (config.data.overlong == "cut")
         super().__init__(config, model, platform)
