@@ -1,4 +1,4 @@
-"""`wmt_big` with what won on Multi30k. A starting point: it has never run at this size."""
+"""`wmt_big` with the choices of `news_fast`. A starting point: it has never run at this size."""
 
 from t5x_lite.config import Config, load
 
@@ -12,7 +12,10 @@ def get_config() -> Config:
     config.model.branch_scale, config.model.attention_dropout = 0.1, 0.0
     config.train.steps = 50_000
     config.eval.checkpoint = "latest"  # The rate ends at 0, which does what averaging would.
-    config.optimizer.name, config.optimizer.learning_rate = "muon", 1e-3
+    # On news, the best rate for these options was 1.25 times the classic recipe's.
+    config.optimizer.name = "muon"
+    config.optimizer.learning_rate *= 1.25
+    config.optimizer.options = {"consistent_rms": 0.4, "beta": 0.9}
     config.optimizer.schedule, config.optimizer.warmup_steps = "linear", 1000
     config.optimizer.weight_decay = 0.1
     config.optimizer.beta2, config.optimizer.clip_norm = 0.98, 1.0

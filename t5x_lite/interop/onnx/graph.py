@@ -82,6 +82,33 @@ def _without_logs() -> Iterator[None]:
         logging.disable(before)
 
 
+def _scale_rows(model: Any, width: int) -> None:
+    """Divides each token by its largest entry before a product that reads `width` entries.
+
+    ONNX Runtime rounds a whole batch with one scale. Inside the feed-forward network a few tokens
+    are far larger than the rest, which would then be rounded to almost nothing.
+    """
+    library, graph = onnx.library("onnx"), model.graph
+    make = library.helper.make_node
+    wide = {x.name for x in graph.initializer if len(x.dims) == 2 and x.dims[0] == width}
+    for name, value in {"last_axis": np.array([-1]), "least_scale": np.float32(1e-6)}.items():
+        graph.initializer.append(library.numpy_helper.from_array(np.asarray(value), name))
+    for at, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "MatMul" and node.input[1] in wide:
+            x, y = node.input[0], node.output[0]
+            node.input[0], node.output[0] = f"{y}_input", f"{y}_scaled"
+            graph.node.insert(at + 1, make("Mul", [f"{y}_scaled", f"{y}_scale"], [y]))
+            before = [
+                make("ReduceMax", [x, "last_axis"], [f"{y}_max"]),
+                make("ReduceMin", [x, "last_axis"], [f"{y}_min"]),
+                make("Neg", [f"{y}_min"], [f"{y}_depth"]),
+                make("Max", [f"{y}_max", f"{y}_depth", "least_scale"], [f"{y}_scale"]),
+                make("Div", [x, f"{y}_scale"], [f"{y}_input"]),
+            ]
+            for each in reversed(before):
+                graph.node.insert(at, each)
+
+
 def _quantized(model: Any) -> bytes:
     """Rounds the layers' matrices to int8. Their inputs are rounded as the graph runs."""
     quantization = onnx.library("onnxruntime.quantization")
@@ -104,5 +131,7 @@ def build(task: Task, params: Params, quantize: str | None) -> bytes:
             model = _convert(forward, onnx.HEADS[task.config.task].output)
         except NotImplementedError as error:
             raise UserError(f"jax2onnx cannot convert {task.model.name}: {error}") from error
+        if quantize:
+            _scale_rows(model, task.shape.mlp_size)
         _compare(task, forward, graph := model.SerializeToString())
         return _quantized(model) if quantize else graph
