@@ -1,4 +1,4 @@
-"""`multi30k`'s quality in a fraction of the time: Muon, rotary positions, SwiGLU and a shallow decoder."""
+"""`multi30k`'s quality, much sooner: Muon, rotary positions, SwiGLU and a shallow decoder."""
 
 from t5x_lite.config import Config, load
 

@@ -14,6 +14,7 @@ from t5x_lite import config as configs
 from t5x_lite import parts
 from t5x_lite.api.model import Model
 from t5x_lite.cli import main
+from t5x_lite.models.modernbert import ModernBert
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
@@ -63,7 +64,8 @@ def test_the_keys_and_source_files_that_it_names_exist(page):
     keys = keys_of_tasks()
     groups = "|".join({name.partition(".")[0] for name in keys if "." in name})
     named = set(re.findall(rf"`(?:--config\.)?((?:{groups})\.[a-z_\d]+)[`=]", read(page)))
-    others = {"model.module", "model.params", "model.safetensors"}
+    others = {"model.module", "model.params", "model.safetensors", "model.onnx"}
+    others |= ModernBert.keys.keys()
     others |= {f"model.{name}" for name in vars(Model)}
     files = {name for name in named if re.search(r"\.(py|txt|log|json|en|de|tf_record)$", name)}
     assert named - others - files <= keys

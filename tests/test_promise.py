@@ -15,6 +15,7 @@ from t5x_lite.cli.main import main
 from t5x_lite.config.keys import KEYS
 from t5x_lite.extend import Task
 from t5x_lite.io.sources import synthetic
+from t5x_lite.runs import workdir
 from t5x_lite.runs.storage import metric_log
 from t5x_lite.runs.storage.native import FORMAT_VERSION
 
@@ -152,3 +153,21 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     (folder / "config.json").write_text(json.dumps(record | {"format_version": 99}))
     with pytest.raises(t5x_lite.UserError, match=r"export/config\.json has format version 99"):
         t5x_lite.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "former"),
+    [
+        ("multi30k_fast", {"train": {"steps": 2000}, "optimizer": {"learning_rate": 5e-3}}),
+        ("wmt_big_muon", {"optimizer": {"learning_rate": 1e-3, "options": {}}}),
+    ],
+)
+def test_a_run_of_a_recipe_that_has_since_changed_keeps_its_values(recipe, former):
+    stored = configs.load(recipe).to_dict()
+    del stored["train"]["bfloat16_products"]
+    for group, values in former.items():
+        stored[group] |= values
+    resumed = workdir.as_begun(configs.load(recipe), {"config": stored}).to_dict()
+    assert {x: {key: resumed[x][key] for key in former[x]} for x in former} == former
+    asked = configs.load(recipe, {"optimizer.learning_rate": 0.5})
+    assert workdir.as_begun(asked, {"config": stored}).optimizer.learning_rate == 0.5

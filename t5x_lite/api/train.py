@@ -51,9 +51,9 @@ def train(
             config.data.cache_dir = str(folder / "cache")
         with hosts.leader_first():
             earlier, saved = workdirs.earlier_run(folder, config), checkpoints.steps(folder)
+            config = workdirs.as_begun(config, earlier) if earlier else config
             if config.train.steps:  # Before the data, which may take an hour to prepare.
                 preflight.check(config, config.train.steps, saved, evaluates=True)
-        config = workdirs.as_begun(config, earlier) if earlier else config
         sources = distillation.training_sources(config)  # The hosts share the teacher's work.
         with hosts.leader_first():
             if earlier:

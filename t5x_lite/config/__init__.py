@@ -161,7 +161,7 @@ def is_set_by_user(config: Config, name: str) -> bool:
     """Tells whether a key was overridden, or differs from its default or bundled recipe."""
     usual = flatten(_defaults(config.task, config.model.architecture))
     usual |= vars(config).get("_bundled", {})
-    return name in overrides_of(config) or config[name] != usual.get(name)
+    return name in overrides_of(config) or flatten(config)[name] != usual.get(name)
 
 
 def assign(config: Config, settings: Mapping[str, Any]) -> None:

@@ -27,6 +27,11 @@ _DATA_PLACES = {
     *("back_translation.model", "back_translation.data"),
 }
 _PLACES = {*_DATA_PLACES, "init_from", "vocab.path"}
+# What bundled recipes held in format 3. The command that began such a run still resumes it.
+_FORMER_RECIPES: dict[str, dict[str, Any]] = {
+    "multi30k_fast": {"train.steps": 2000, "optimizer.learning_rate": 5e-3},
+    "wmt_big_muon": {"optimizer.learning_rate": 1e-3, "optimizer.options": {}},
+}
 
 
 def default(config: configs.Config) -> str:
@@ -105,6 +110,12 @@ def as_begun(config: configs.Config, record: dict[str, Any]) -> configs.Config:
     """`config` for resuming a run: newer keys that nobody set keep what they implied then."""
     stored = configs.from_dict(record["config"])
     config = configs.as_begun(config, stored, _lacked(record))
+    if _lacked(record):  # The run is of an earlier release.
+        then = configs.flatten(stored)
+        for key, value in _FORMER_RECIPES.get(stored.name, {}).items():
+            if then[key] == value and not configs.is_set_by_user(config, key):
+                group, name = key.split(".")
+                config[group][name] = value
     restore_grown(config, record)
     setup.inherit(config, stored)
     return config

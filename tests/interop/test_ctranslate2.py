@@ -228,7 +228,7 @@ def test_what_needs_the_weights_is_refused(int8, tmp_path):
         lambda: t5x_lite.export(int8, tmp_path / "again"),
         lambda: t5x_lite.train(tiny(init_from=str(int8)), tmp_path / "run"),
     ]:
-        with pytest.raises(UserError, match="is a CTranslate2 export"):
+        with pytest.raises(UserError, match="is an export for CTranslate2"):
             work()
 
 
