@@ -34,8 +34,9 @@ class NoTensorFlow:
 
 
 @pytest.fixture(autouse=True)
-def publishers(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "meta_path", [NoTensorFlow, *sys.meta_path])
+def publishers(server, tmp_path, monkeypatch, request):
+    sys.meta_path.insert(0, NoTensorFlow)  # In place, since imports may add finders of their own.
+    request.addfinalizer(lambda: sys.meta_path.remove(NoTensorFlow))
     from tensorflow_datasets.core.download import checksums, downloader
 
     real = downloader._open_url

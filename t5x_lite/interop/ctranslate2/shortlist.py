@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 Ids = Sequence[int]
 
 SMALLEST_VOCAB = 12_000  # In a smaller one, a batch's candidates would be half of all tokens.
-FREQUENT = 1000  # Target tokens that are always candidates.
-TRANSLATIONS = 16  # Further candidates for each source token.
+FREQUENT = 2000  # Target tokens that are always candidates.
+TRANSLATIONS = 40  # Further candidates for each source token.
 PAIRS = 300_000  # The most that are counted, of each source.
 _SPACES = (SPACE, "Ġ")  # How SentencePiece and byte-level vocabularies write a space.
 _ROWS = 1024  # Source tokens whose counts are in memory at a time.
