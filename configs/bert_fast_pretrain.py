@@ -13,7 +13,7 @@ def get_config(size: str = "base") -> Config:
     config.name = "bert_fast_pretrain"
     config.mlm.rate, config.model.remat = 0.3, False
     config.optimizer.schedule = "wsd"
-    config.optimizer.options = {"consistent_rms": 0.4, "beta": 0.9}
+    muon: dict[str, object] = {"consistent_rms": 0.4, "beta": 0.9}
     if size == "base":
         config.model.layers, config.model.heads = 12, 12
         config.model.hidden_size, config.model.mlp_size = 768, 2048
@@ -27,11 +27,8 @@ def get_config(size: str = "base") -> Config:
         config.train.steps, config.train.batch_tokens, config.train.eval_every = 800, 2048, 0
         config.optimizer.learning_rate, config.optimizer.warmup_steps = 8e-3, 30
         config.optimizer.decay_steps = 450
-        config.optimizer.options = {
-            **config.optimizer.options,
-            "ns_steps": 3,
-            "preconditioning": "aol",
-        }
+        muon |= {"ns_steps": 3, "preconditioning": "aol"}
     else:
         raise UserError(f"bert_fast_pretrain has the sizes base and small, not {size!r}.")
+    config.optimizer.options = muon
     return config

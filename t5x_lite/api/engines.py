@@ -17,6 +17,8 @@ def open_export(model: Artifact) -> tuple[Task, ExportRunner]:
     """Opens the export's files, and refuses any setting that its engine cannot follow."""
     assert model.engine
     model.config = config = configs.load(model.config)
+    if config.model.dtype not in ("auto", "float32"):
+        raise model.refusal(f"run in model.dtype={config.model.dtype}")
     if model.engine.name == onnx.NAME:
         encoder = OnnxEncoder(model)
         task = tasks.find(config.task)(config, model, "cpu")

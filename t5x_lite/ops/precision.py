@@ -13,7 +13,7 @@ def _has_bfloat16(gpu: jax.Device) -> bool:
 def cpu_gains_from_bfloat16(width: int) -> bool:
     """Whether this CPU trains faster with the inputs of products rounded to bfloat16.
 
-    Without instructions for it that is slower, and in a narrow model rounding costs what it saves.
+    Without instructions for it that is slower. No gain has been measured below a width of 128.
     """
     return width >= 128 and __cpu_features__.get("AVX512BF16", False)
 

@@ -131,8 +131,6 @@ class CTranslate2Generator:
     def __init__(self, model: Artifact) -> None:
         assert model.engine and model.vocab
         self._model, self._engine, self._eos = model, model.engine, model.vocab.eos_id
-        if (dtype := model.config.model.dtype) not in ("auto", "float32"):
-            raise model.refusal(f"run in model.dtype={dtype}")
         ctranslate2.library()
         contents = model.engine.read_files()
         self._names = json.loads(contents[ctranslate2.TOKENS])

@@ -61,8 +61,6 @@ def check_config(model: Artifact) -> None:
     for key, value in _built_in(model).items():
         if value != model.engine.fixed[key]:
             raise model.refusal(f"run with {key}={value}")
-    if (dtype := model.config.model.dtype) not in ("auto", "float32"):
-        raise model.refusal(f"run in model.dtype={dtype}")
 
 
 def check(model: Artifact) -> None:
